@@ -1,0 +1,30 @@
+"""Fit any Pyro model by many methods, and see which approximation to trust."""
+
+from importlib import import_module
+from typing import Any
+
+# Names resolve on first use, so that `pyrometer --help` does not wait for torch.
+_HOMES = {
+    "InputError": "errors",
+    "Unsupported": "errors",
+    "Problem": "api",
+    "Fit": "api",
+    "Comparison": "api",
+    "scenario": "api",
+    "fit": "api",
+    "compare": "api",
+    "load": "api",
+    "SVI": "api",
+    "NUTS": "api",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'pyrometer' has no attribute {name!r}")
+    return getattr(import_module(f"pyrometer.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""Reading tables and field formats, encoding columns, splitting rows."""

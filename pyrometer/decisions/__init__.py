@@ -1,0 +1,1 @@
+"""Decisions, each a function of a fit."""

@@ -1,0 +1,1 @@
+"""Checks and scores, on plain arrays."""

@@ -1,0 +1,68 @@
+"""Whether Markov chains have mixed, by ArviZ's rank R-hat and effective sample sizes.
+
+Vehtari, Gelman, Simpson, Carpenter and Bürkner (2021), "Rank-normalization, folding, and localization".
+"""
+
+from collections.abc import Mapping
+
+import numpy as np
+import pandas as pd
+from arviz_stats.base import array_stats
+
+from pyrometer.diagnostics.findings import Diagnostics, check
+
+R_HAT_LIMIT = 1.01
+FEWEST_DRAWS = 4  # ArviZ splits each chain in two, and needs two draws a half
+
+
+def labels(name: str, shape: tuple[int, ...]) -> list[str]:
+    """`beta[0]`, `beta[1]`, ...: a name for each element of a site."""
+    if not shape:
+        return [name]
+    return [f"{name}[{','.join(map(str, index))}]" for index in np.ndindex(*shape)]
+
+
+def columns(draws: Mapping[str, np.ndarray]) -> tuple[list[str], np.ndarray]:
+    """The label of every scalar in `draws`, and their values as (scalar, chain, draw)."""
+    names = [label for name, values in draws.items() for label in labels(name, values.shape[2:])]
+    flat = [values.reshape(*values.shape[:2], -1).transpose(2, 0, 1) for values in draws.values()]
+    return names, np.concatenate(flat, dtype=float)
+
+
+def mixing(draws: Mapping[str, np.ndarray]) -> pd.DataFrame:
+    """ess_bulk, ess_tail and r_hat for each scalar. A scalar that never varies has none."""
+    names, values = columns(draws)
+    table = np.full((len(names), 3), np.nan)
+    varies = (values != values[:, :1, :1]).any((1, 2))
+    if varies.any() and values.shape[2] >= FEWEST_DRAWS:
+        values = values[varies]
+        if values.shape[1] == 1:  # R-hat needs two chains, and a lone chain's halves serve
+            half = values.shape[2] // 2
+            values = values[..., : 2 * half].reshape(-1, 2, half)
+        with np.errstate(divide="ignore", invalid="ignore"):  # a chain that is stuck has no variance
+            table[varies, 0] = array_stats.ess(values, method="bulk")
+            table[varies, 1] = array_stats.ess(values, method="tail", prob=(0.05, 0.95))
+            table[varies, 2] = array_stats.rhat(values)
+    return pd.DataFrame(table, index=names, columns=["ess_bulk", "ess_tail", "r_hat"])
+
+
+def review_mixing(table: pd.DataFrame, ess: float, r_hat: float = R_HAT_LIMIT) -> Diagnostics:
+    """Hold the worst scalar in a `mixing` table to the limits."""
+    table = table.dropna(how="all")
+    if table.empty:
+        return check(False, "Mixing could not be checked: the chains are too short, or never moved.")
+    r_hats, sizes = table.r_hat.fillna(np.inf), table[["ess_bulk", "ess_tail"]].fillna(0)
+    least = sizes.min(axis=1)
+    figures = {"r_hat": r_hats.max(), "ess_bulk": sizes.ess_bulk.min(), "ess_tail": sizes.ess_tail.min()}
+    return (
+        Diagnostics(figures={name: float(value) for name, value in figures.items()})
+        + check(
+            r_hats.max() <= r_hat,
+            f"The chains disagree on {r_hats.idxmax()} (R-hat {r_hats.max():.3f}, limit {r_hat}). "
+            "Take more draws; if that does not help, the posterior has separate modes or is not identified.",
+        )
+        + check(
+            least.min() >= ess,
+            f"{least.idxmin()} has only {least.min():.0f} effective draws, short of {ess:.0f}. Take more draws.",
+        )
+    )

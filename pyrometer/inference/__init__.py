@@ -1,0 +1,1 @@
+"""Problems, methods, fits, and the runner that joins them."""

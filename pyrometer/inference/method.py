@@ -1,0 +1,63 @@
+"""The contract between the runner and a method."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Literal, Protocol
+
+import pyro
+import torch
+from tqdm.auto import tqdm
+
+from pyrometer.diagnostics.findings import Diagnostics
+from pyrometer.inference.posterior import Posterior, Sites
+from pyrometer.inference.problem import Problem
+
+Engine = Literal["auto", "traced", "plain", "pyro"]
+
+
+@dataclass(frozen=True)
+class Context:
+    """The settings of one run. The runner has already seeded torch's generator with `seed`."""
+
+    seed: int = 0
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    engine: Engine = "auto"
+    progress: bool | None = None  # None: on a terminal or in a notebook
+
+    def bar(self, label: str, total: int | None = None) -> tqdm:
+        hidden = None if self.progress is None else not self.progress
+        return tqdm(desc=label, total=total, disable=hidden, leave=False, delay=0.3)
+
+    @contextmanager
+    def isolated(self) -> Iterator[None]:
+        """A seeded generator and an empty parameter store, with the user's own put back afterwards."""
+        gpus = [self.device] if self.device.type == "cuda" else []
+        with torch.random.fork_rng(gpus), pyro.get_param_store().scope(), pyro.validation_enabled(False):
+            torch.manual_seed(self.seed)
+            yield
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What a method found. `tier` is how the engine ran the model, and `reason` why not a faster way."""
+
+    posterior: Posterior
+    diagnostics: Diagnostics
+    tier: str = "direct"
+    reason: str = ""
+
+
+class Method(Protocol):
+    """A frozen, configured `@stored` dataclass that turns a problem into a posterior and checks it."""
+
+    @property
+    def name(self) -> str: ...
+
+    def run(self, problem: Problem, context: Context) -> Outcome:
+        """Raises `Unsupported`, naming methods that would serve, if it cannot serve the problem."""
+
+
+def identified(problem: Problem, draws: Sites) -> Sites:
+    """The quantities on which to check and compare fits of `problem`."""
+    return problem.scenario.identified(draws) if problem.scenario else draws

@@ -1,0 +1,60 @@
+"""A model with its arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from pyrometer.errors import InputError
+from pyrometer.inference.priors import WithPriors
+from pyrometer.inference.scenario import Scenario
+
+
+class Problem:
+    """Any Pyro model, unchanged, with the arguments to call it with: `Problem(model, x, y=y)`."""
+
+    scenario: Scenario | None = None
+    data: Any = None
+
+    def __init__(self, model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+        if not callable(model):
+            raise InputError(
+                f"Problem takes a Pyro model, not a {type(model).__name__}. "
+                "For a named scenario use pyrometer.scenario(name, data)."
+            )
+        self.model, self.args, self.kwargs = model, args, kwargs
+
+    @classmethod
+    def of(
+        cls, scenario: Scenario, data: Any, model: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Problem:
+        """The problem that `scenario` made of `data`, with the user's priors in place of the model's."""
+        if scenario.priors:
+            model = WithPriors(model, scenario.priors)
+            model.check(*args, **kwargs)
+        problem = cls(model, *args, **kwargs)
+        problem.scenario, problem.data = scenario, data
+        return problem
+
+    def __call__(self) -> Any:
+        """Run the model on its arguments."""
+        return self.model(*self.args, **self.kwargs)
+
+    def to(self, device: torch.device) -> Problem:
+        """The same problem, with its tensor arguments on `device`."""
+        args, kwargs = tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), (self.args, self.kwargs))
+        moved = Problem(self.model, *args, **kwargs)
+        moved.scenario, moved.data = self.scenario, self.data
+        return moved
+
+    @property
+    def name(self) -> str:
+        if self.scenario:
+            return self.scenario.name
+        return getattr(self.model, "__name__", type(self.model).__name__)
+
+    def __repr__(self) -> str:
+        return f"Problem({self.scenario or self.name})"

@@ -1,0 +1,128 @@
+"""What all samplers share: draw until the chains have mixed, within a budget, then check them."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pyrometer.diagnostics.convergence import R_HAT_LIMIT, mixing, review_mixing
+from pyrometer.diagnostics.findings import Diagnostics, check
+from pyrometer.errors import InputError
+from pyrometer.inference.method import Context, Outcome, identified
+from pyrometer.inference.posterior import Draws, Posterior, Sites
+from pyrometer.inference.problem import Problem
+
+Record = dict[str, Tensor]
+MOST_VALUES = 250_000_000  # numbers kept by a run that chooses its own length: 2 GB in float64
+FEWEST_EFFECTIVE = 400  # what a run of a fixed length must reach (Vehtari et al. 2021)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A sampler's defaults for one problem, each for a chain: first draws, most draws, and thinning."""
+
+    draws: int = 500
+    max_draws: int = 8000
+    thin: int = 1
+
+
+class Chains(Protocol):
+    """Warmed-up chains that move together. Subclass it to inherit the defaults."""
+
+    tier: str = "direct"
+    reason: str = ""
+    plan: Plan = Plan()
+
+    def step(self) -> Record:
+        """Make one transition. Returns what to keep of it, each (chain, ...), in tensors never reused."""
+
+    def sites(self, kept: Record) -> Sites:
+        """The model's sites as (chain, draw, ...), from records stacked as (chain, draw, ...)."""
+        return {name: values.numpy(force=True) for name, values in kept.items()}
+
+    def posterior(self, sites: Sites) -> Posterior:
+        return Draws(sites)
+
+    def review(self, kept: Record) -> Diagnostics:
+        """The checks that are particular to this sampler."""
+        return Diagnostics()
+
+    def exhausted(self) -> bool:
+        """Whether the work done so far rules out a longer run, whatever the number of draws."""
+        return False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampler(ABC):
+    """Settings that every sampler takes. Those left as None are chosen for the problem.
+
+    chains: how many run side by side.
+    draws: how many each chain keeps. Left out, the run goes on until rank R-hat is at most `r_hat` and bulk
+        and tail ESS are at least `ess` (1,000), or until each chain has `max_draws`.
+    warmup: iterations of adaptation, which are not kept.
+    thin: keep one draw in this many.
+    """
+
+    chains: int | None = None
+    draws: int | None = None
+    warmup: int | None = None
+    thin: int | None = None
+    ess: float | None = None
+    r_hat: float = field(default=R_HAT_LIMIT)
+    max_draws: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, least in (("chains", 1), ("draws", 1), ("warmup", 0), ("thin", 1), ("max_draws", 1)):
+            value = getattr(self, name)
+            if value is not None and not (isinstance(value, int | np.integer) and value >= least):
+                raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+
+    @abstractmethod
+    def start(self, problem: Problem, context: Context) -> Chains:
+        """Spread the chains out and warm them up."""
+
+    def run(self, problem: Problem, context: Context) -> Outcome:
+        chains = self.start(problem, context)
+        ess = self.ess if self.ess is not None else FEWEST_EFFECTIVE if self.draws else 1000
+        most = self.draws or self.max_draws or chains.plan.max_draws
+        goal = self.draws or min(chains.plan.draws, most)
+        records: list[Record] = []
+        while True:
+            finished = self._extend(chains, records, goal, context)
+            kept = {name: torch.stack([record[name] for record in records], 1) for name in records[0]}
+            sites = chains.sites(kept)
+            mixed = review_mixing(mixing(identified(problem, sites)), ess, self.r_hat)
+            size = sum(values.size for values in sites.values()) / len(records)
+            most = min(most, int(MOST_VALUES / size))
+            if mixed.ok or not finished or goal >= most or chains.exhausted():
+                break
+            goal = min(most, int(goal * self._growth(mixed, ess)) + 1)
+        stopped = check(finished, f"Interrupted after {len(records)} draws a chain, which are kept.")
+        diagnostics = stopped + mixed + chains.review(kept)
+        return Outcome(chains.posterior(sites), diagnostics, chains.tier, chains.reason)
+
+    def _extend(self, chains: Chains, records: list[Record], goal: int, context: Context) -> bool:
+        """Draw until there are `goal` records. False if Ctrl-C came first."""
+        try:
+            with context.bar(f"{type(self).__name__} draws", goal - len(records)) as bar:
+                while len(records) < goal:
+                    for _ in range(self.thin or chains.plan.thin):
+                        record = chains.step()
+                    records.append(record)
+                    bar.update()
+        except KeyboardInterrupt:
+            if not records:
+                raise
+            return False
+        return True
+
+    def _growth(self, mixed: Diagnostics, ess: float) -> float:
+        """How much longer the run should be: ESS grows with its length, and R-hat - 1 falls with it."""
+        if not mixed.figures:
+            return 4
+        least = max(min(mixed.figures["ess_bulk"], mixed.figures["ess_tail"]), 1)
+        short = max(ess / least, (mixed.figures["r_hat"] - 1) / max(self.r_hat - 1, 1e-9))
+        return float(np.clip(1.2 * short, 1.4, 4))

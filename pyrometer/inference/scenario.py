@@ -1,0 +1,95 @@
+"""The seam between inference and a named scenario: tables in, predictions out."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+
+import pandas as pd
+
+from pyrometer.diagnostics.findings import Diagnostics
+from pyrometer.errors import Unsupported
+from pyrometer.inference.posterior import Posterior, Sites
+
+if TYPE_CHECKING:
+    from pyrometer.inference.fit import Fit
+    from pyrometer.inference.method import Context, Method
+    from pyrometer.inference.problem import Problem
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """A point estimate's held-out scores, under the names that `Scenario.score` uses."""
+
+    name: str
+    scores: pd.Series
+
+
+class Scenario(Protocol):
+    """How one kind of data meets one model.
+
+    A scenario is a frozen `@stored` dataclass that subclasses this protocol, which is how its state is saved
+    and restored. Its fields are the user's options, and the command line is made from them. What it learns
+    from training data (scales, knots, levels) goes in fields marked `repr=False`, which are not options.
+    It keeps no training data. "Data" is whatever `read` returns, most often a DataFrame.
+    """
+
+    name: ClassVar[str]
+    priors: Mapping[str, Any] | None
+
+    def read(self, source: Any) -> Any:
+        """Data from a path, or from data already in memory. Every source passes here first."""
+
+    def simulate(self, seed: int) -> Problem:
+        """A problem on simulated data."""
+
+    def encode(self, data: Any) -> Problem:
+        """Learn the encoding from `data` alone. The problem carries the scenario that has learned it."""
+
+    def split(self, data: Any, share: float, seed: int) -> tuple[Any, Any] | None:
+        """Training and test data, respecting time order and units. None if nothing can be held out."""
+        return None
+
+    def predict(self, posterior: Posterior, data: Any, level: float) -> pd.DataFrame:
+        """Columns mean, sd, epistemic_sd, lower and upper on the data's index. Never reads the target."""
+        raise Unsupported(f"{self.name} has nothing to predict: see fit.summary() and fit.draws.")
+
+    def score(self, posterior: Posterior, data: Any) -> pd.Series:
+        """Metrics of the predictions against the data's target. The first is the headline one."""
+        raise Unsupported(f"{self.name} has no target to score against.")
+
+    def pit(self, posterior: Posterior, data: Any) -> Any:
+        """Each row's predictive probability of a value below its target (randomised if discrete), or None."""
+        return None
+
+    def baseline(self, train: Any, test: Any) -> Baseline | None:
+        """Fit and score the point estimate that a team would otherwise use."""
+        return None
+
+    def identified(self, draws: Sites) -> Sites:
+        """The quantities that checks and comparisons use, as (chain, draw, ...).
+
+        Override it where factors rotate, labels switch or weights permute.
+        """
+        return draws
+
+    def review(self, posterior: Posterior) -> Diagnostics:
+        """The scenario's own findings on any method's fit, such as collinear columns."""
+        return Diagnostics()
+
+    def adapt(self, method: Method) -> Method:
+        """`method` with the settings it left open filled in, where this model is known to need them."""
+        return method
+
+    def default_method(self) -> Method | None:
+        """What `auto` runs. None: the cheapest method that passes its checks."""
+        return None
+
+    def conditionals(self, problem: Problem, context: Context) -> Any:
+        """The model's own full conditionals, for `Gibbs`. None: it finds what it can in the model."""
+        return None
+
+    def update(self, fit: Fit, data: Any, context: Context) -> Fit:
+        """A new fit that has also seen `data`, with `fit` as its prior. `fit` is left as it was."""
+        raise Unsupported(f"{self.name} cannot be updated: fit it again on all the rows.")

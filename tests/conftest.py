@@ -1,0 +1,12 @@
+import os
+from pathlib import Path
+
+import pytest
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """The folder of public data sets."""
+    if not os.environ.get("PYROMETER_DATA"):
+        pytest.skip("PYROMETER_DATA is not set")
+    return Path(os.environ["PYROMETER_DATA"])
