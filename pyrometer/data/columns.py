@@ -1,0 +1,223 @@
+"""Finding a column by a loosely typed name, and reading it as numbers, dates, yes/no or ids.
+
+Each reader takes a Series and returns a NumPy array, or raises an `InputError` that names the column, the
+row and the value: `as_numbers(column(table, "Sale price"))`.
+"""
+
+import re
+import unicodedata
+from collections.abc import Hashable
+from functools import lru_cache
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+
+from pyrometer.data.numbers import is_blank, parse_number, shown_mark
+from pyrometer.errors import InputError, unknown
+
+Kind = Literal["number", "date", "yes_no", "category", "empty"]
+DAY = 86_400  # seconds
+
+_YES = ("yes", "y", "true", "t", "ja", "oui", "si", "sí", "wahr", "vrai", "是")
+_NO = ("no", "n", "false", "f", "nein", "non", "falsch", "faux", "否")
+_ANSWERS = dict.fromkeys((*_YES, "1"), 1.0) | dict.fromkeys((*_NO, "0"), 0.0)
+_MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_YEAR_LAST = re.compile(r"(\d\d?)([/.-])(\d\d?)\2(?:\d{4}|\d\d)\b")
+_DATE = re.compile(
+    rf"\d{{4}}([/.-])\d\d?\1\d\d?|\d{{4}}-\d\d$|(?:19|20)\d{{6}}(?:T|$)|\d\d?([/.-])\d\d?\2(?:\d{{4}}|\d\d)\b"
+    rf"|(?:[a-z]+, )?(?:\d\d?[ -]{_MONTH}[ ,-]+\d\d|{_MONTH} (?:\d\d?,? )?\d{{4}})",
+    re.IGNORECASE,
+)
+
+
+@lru_cache(maxsize=65_536)
+def loose(name: Hashable) -> str:
+    """A column's name without its case, spaces and separators."""
+    return re.sub(r"[\s_.\-]+", "", unicodedata.normalize("NFKC", str(name)).casefold())
+
+
+def find_column(table: pd.DataFrame, name: Hashable) -> Any:
+    """The label of the column called `name`, exactly or else but for case, spaces and separators."""
+    if name in table.columns:
+        return name
+    found = [label for label in table.columns if loose(label) == loose(name)]
+    if len(found) > 1:
+        raise InputError(f"{name!r} could mean any of the columns {found}. Give one exact name.")
+    if not found:
+        raise unknown("column", name, table.columns)
+    return found[0]
+
+
+def has_column(table: pd.DataFrame, name: Hashable) -> bool:
+    return name in table.columns or any(loose(label) == loose(name) for label in table.columns)
+
+
+def column(table: pd.DataFrame, name: Hashable) -> pd.Series:
+    return table[find_column(table, name)]
+
+
+def refuse(values: pd.Series, bad: np.ndarray, fault: str, fix: str) -> None:
+    """Raise on the first row where `bad` holds, if there is one. Rows count from 1, below the header."""
+    if not bad.any():
+        return
+    first, count = int(bad.argmax()), int(bad.sum())
+    cell = values.iloc[first]
+    shown = "an empty cell" if pd.isna(cell) or cell == "" else repr(str(cell)[:60])
+    more = f" ({count - 1:,} more like it)" if count > 1 else ""
+    # A share of a table keeps the table's row numbers.
+    row = values.index[first] + 1 if values.index.dtype.kind == "i" else first + 1
+    raise InputError(f"Column {values.name!r} has {shown} in row {row:,}{more}, {fault}. {fix}")
+
+
+def as_numbers(values: pd.Series, *, empty: bool = False) -> np.ndarray:
+    """Finite floats. Empty cells are NaN if `empty`, and an error if not."""
+    if values.dtype.kind in "biuf":
+        numbers = values.to_numpy(float, na_value=np.nan)
+    else:
+        codes, texts = _distinct(values)
+        parsed = _parse_numbers(texts)
+        bad = np.array([number is None for number in parsed])
+        refuse(values, bad[codes], "which is not a number", "Correct it or leave it empty.")
+        numbers = np.array(parsed, float)[codes]
+    refuse(values, np.isinf(numbers), "which is infinite", "Correct it or remove the row.")
+    return _filled(values, numbers, empty, "a number")
+
+
+def as_yes_no(values: pd.Series, *, empty: bool = False) -> np.ndarray:
+    """1.0 for yes, true or 1, and 0.0 for no, false or 0."""
+    codes, texts = _distinct(values)
+    answers = np.array([np.nan if is_blank(text) else _answer(text) for text in texts])[codes]
+    refuse(values, answers < 0, "which is neither yes nor no", "Write yes/no, true/false or 1/0.")
+    return _filled(values, answers, empty, "yes or no")
+
+
+def as_ids(values: pd.Series, *, empty: bool = False) -> np.ndarray:
+    """Strings, so that 7, 7.0 and " 7" are one id and "007" another. Empty cells are "" if `empty`."""
+    codes, names = id_codes(values)
+    ids = names[codes]
+    if not empty:
+        refuse(values, ids == "", "where an id is needed", "Fill it in or remove the row.")
+    return ids
+
+
+def id_codes(values: pd.Series) -> tuple[np.ndarray, np.ndarray]:
+    """`as_ids` as `names[codes]`, with no string made twice. Names may repeat, and "" is always the last."""
+    codes, texts = _distinct(values)
+    return codes, np.array(texts, object)
+
+
+def as_dates(values: pd.Series, *, empty: bool = False, day_first: bool | None = None) -> np.ndarray:
+    """Days since 1970, in UTC. `day_first` settles 01/02/2024 where no other date in the column does."""
+    if values.dtype.kind == "M":
+        return _filled(values, _days(pd.DatetimeIndex(values)), empty, "a date")
+    codes, texts = _distinct(values)
+    texts = [_respell_date(text) for text in texts]
+    shown = _day_first(texts)
+    day_first = day_first if shown is None else shown
+    if day_first is None:
+        unclear = np.array(
+            [bool(parts and int(parts[1]) != int(parts[3])) for parts in map(_YEAR_LAST.match, texts)]
+        )
+        refuse(values, unclear[codes], "which could be day or month first", "Write dates as 2024-02-01.")
+    written = [_year_first(text, bool(day_first)) if _DATE.match(text) else None for text in texts]
+    days = _days(pd.to_datetime(written, format="ISO8601", utc=True, errors="coerce"))
+    if others := [i for i, text in enumerate(written) if text and np.isnan(days[i])]:
+        days[others] = _days(
+            pd.to_datetime([written[i] for i in others], format="mixed", utc=True, errors="coerce")
+        )
+    bad = np.isnan(days) & np.array([not is_blank(text) for text in texts])
+    refuse(values, bad[codes], "which is not a date", "Write dates as 2024-02-01.")
+    return _filled(values, days[codes], empty, "a date")
+
+
+def date_order(values: pd.Series) -> bool | None:
+    """Whether the column's dates put the day before the month. None if they do not show it."""
+    return None if values.dtype.kind == "M" else _day_first(_distinct(values)[1])
+
+
+def as_times(values: pd.Series) -> np.ndarray:
+    """Dates or numbers, as floats that put the rows in time order."""
+    return as_dates(values) if kind_of(values) == "date" else as_numbers(values)
+
+
+def kind_of(values: pd.Series) -> Kind:
+    """What most of a column's cells hold, so that one bad cell is an error and not a change of kind."""
+    if values.isna().all():
+        return "empty"
+    if isinstance(values.dtype, pd.CategoricalDtype):
+        return "category"
+    if values.dtype.kind in "biufM":
+        return "yes_no" if values.dtype.kind == "b" else "date" if values.dtype.kind == "M" else "number"
+    codes, texts = _distinct(values)
+    counts = np.bincount(codes % len(texts), minlength=len(texts))
+    if not any(text for text, count in zip(texts, counts, strict=True) if count):
+        return "empty"
+    common = [i for i in np.argsort(-counts, kind="stable")[:2000] if not is_blank(texts[i])]
+    texts, counts = [texts[i] for i in common], counts[common]
+    if {_ANSWERS.get(text.casefold()) for text in texts} == {0.0, 1.0} and not all(map(str.isdigit, texts)):
+        return "yes_no"
+    numbers = [number is not None for number in _parse_numbers(texts)]
+    if counts[numbers].sum() > counts.sum() / 2:
+        return "category" if any(re.fullmatch(r"0\d+", text) for text in texts) else "number"
+    dates = [bool(_DATE.match(_respell_date(text))) for text in texts]
+    return "date" if counts[dates].sum() > counts.sum() / 2 else "category"
+
+
+def _distinct(values: pd.Series) -> tuple[np.ndarray, list[str]]:
+    """Each row's position among the column's distinct texts, of which the last is "" for an empty cell."""
+    try:
+        codes, distinct = pd.factorize(values.array)
+    except (TypeError, NotImplementedError) as error:
+        raise InputError(f"Column {values.name!r} holds lists or records. Give one value a cell.") from error
+    return codes, [*map(_text, distinct.tolist()), ""]
+
+
+def _text(cell: object) -> str:
+    if isinstance(cell, float | np.floating) and cell.is_integer():
+        return str(int(cell))
+    text = unicodedata.normalize("NFC", str(cell)).strip()
+    return text.capitalize() if text.lower() in ("true", "false") else text
+
+
+def _parse_numbers(texts: list[str]) -> list[float | None]:
+    mark = shown_mark(texts) or "."
+    return [parse_number(text, mark) for text in texts]
+
+
+def _answer(text: str) -> float:
+    number = parse_number(text)
+    return number if number in (0, 1) else _ANSWERS.get(text.casefold(), -1.0)
+
+
+def _filled(values: pd.Series, read: np.ndarray, empty: bool, wanted: str) -> np.ndarray:
+    if not empty:
+        refuse(values, np.isnan(read), f"where {wanted} is needed", "Fill it in or remove the row.")
+    return read
+
+
+def _respell_date(text: str) -> str:
+    return re.sub(r"^(\d{4})年(\d\d?)月(\d\d?)日", r"\1-\2-\3", text)
+
+
+def _day_first(texts: list[str]) -> bool | None:
+    for parts in filter(None, map(_YEAR_LAST.match, texts)):
+        if int(parts[1]) > 12 or parts[2] == ".":
+            return True
+        if int(parts[3]) > 12:
+            return False
+    return None
+
+
+def _year_first(text: str, day_first: bool) -> str:
+    """One order for the whole column, since pandas would swap day and month cell by cell to fit."""
+    if not (parts := _YEAR_LAST.match(text)):
+        return text
+    day, month = (parts[1], parts[3]) if day_first else (parts[3], parts[1])
+    year = int(parts[0].rpartition(parts[2])[2])
+    year += 0 if year > 99 else 2000 if year < 69 else 1900  # POSIX's pivot
+    return f"{year}-{month:0>2}-{day:0>2}{text[parts.end() :]}" if int(month) <= 12 else "?"
+
+
+def _days(stamps: pd.DatetimeIndex) -> np.ndarray:
+    return (stamps.values - np.datetime64(0, "s")) / np.timedelta64(DAY, "s")

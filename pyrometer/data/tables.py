@@ -1,0 +1,182 @@
+"""Tables from files as people save them, and back to files."""
+
+import bz2
+import csv
+import gzip
+import io
+import lzma
+import os
+import re
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+import pandas as pd
+import pyarrow as pa
+
+from pyrometer.data.cells import Row, check_names, check_size, tabulate
+from pyrometer.data.files import atomic
+from pyrometer.errors import InputError
+
+Source = pd.DataFrame | str | os.PathLike[str]
+MOST_BYTES = 2**30  # of a text file or a workbook, once unpacked
+MOST_PARQUET_BYTES = 2**32
+PARQUET = (".parquet", ".pq")
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "cp1252", "gb18030")
+_DAMAGED = (
+    OSError,
+    EOFError,
+    UnicodeError,
+    csv.Error,
+    zipfile.BadZipFile,
+    zlib.error,
+    lzma.LZMAError,
+    pa.ArrowException,
+)
+_FORMULA = ("=", "+", "-", "@", "\t", "\r")  # what starts a formula in a spreadsheet (OWASP, CSV injection)
+
+
+def read_table(source: Source) -> pd.DataFrame:
+    """A DataFrame as it is, or the table in a CSV, TSV (also compressed), Parquet or Excel file.
+
+    A file's column becomes numbers only if all its cells are numbers and none has leading zeros. Any other
+    column stays text, for `pyrometer.data.columns` to read as what it is used for.
+    """
+    if isinstance(source, pd.DataFrame):
+        if not source.columns.is_unique:
+            with _reading("the DataFrame"):
+                check_names([str(name) for name in source.columns])
+        if source.empty:
+            raise InputError("The table has no rows.")
+        return source
+    if not isinstance(source, str | os.PathLike):
+        raise InputError(f"A table is a DataFrame or the path of a file, not a {type(source).__name__}.")
+    path = Path(source).expanduser()
+    with _reading(path):
+        return read_table(_READERS.get(path.suffix.lower(), _read_text)(path))
+
+
+def write_table(table: pd.DataFrame, path: str | os.PathLike[str]) -> None:
+    """Write the columns, whole or not at all, as Parquet, Excel, TSV or (perhaps compressed) CSV.
+
+    In a CSV or TSV, text that a spreadsheet would run as a formula gets an apostrophe before it.
+    """
+    suffixes = [suffix.lower() for suffix in Path(path).suffixes] or [""]
+    with atomic(path) as temporary:
+        if suffixes[-1] in PARQUET:
+            table.to_parquet(temporary, index=False)
+        elif suffixes[-1] == ".xlsx":
+            _write_excel(table, temporary)
+        else:
+            inert = table.apply(lambda cells: cells if cells.dtype.kind in "biufM" else cells.map(_inert))
+            inert.rename(columns=_inert).to_csv(
+                temporary, sep="\t" if ".tsv" in suffixes else ",", index=False, lineterminator="\r\n"
+            )
+
+
+@contextmanager
+def _reading(what: object) -> Iterator[None]:
+    try:
+        yield
+    except (InputError, *_DAMAGED) as error:
+        raise InputError(f"Cannot read {what}: {getattr(error, 'strerror', None) or error}") from error
+
+
+def _check_bytes(size: int, most: int = MOST_BYTES) -> None:
+    if size > most:
+        raise InputError(
+            f"it unpacks to more than {most / 2**30:g} GiB, the limit for its format. Use a part of it."
+        )
+
+
+def _open_zip(path: Path) -> IO[bytes]:
+    with zipfile.ZipFile(path) as archive:
+        names = [name for name in archive.namelist() if not re.search(r"/$|^__MACOSX/", name)]
+        if len(names) != 1:
+            raise InputError(f"it holds {len(names)} files. Unpack it and name the table.")
+        return archive.open(names[0])
+
+
+_OPENERS: dict[str, Callable[..., Any]] = {
+    ".gz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+    ".zip": _open_zip,
+}
+
+
+def _read_text(path: Path) -> pd.DataFrame:
+    import chardet
+    import clevercsv
+
+    _check_bytes(path.stat().st_size)
+    with _OPENERS.get(path.suffix.lower(), lambda path: path.open("rb"))(path) as file:
+        raw = file.read(MOST_BYTES + 1)
+    _check_bytes(len(raw))
+    encoding = chardet.detect(raw or b" ", max_bytes=len(raw) + 1, include_encodings=_ENCODINGS)["encoding"]
+    if encoding is None:
+        raise InputError("it is not text. Save it as CSV, Parquet (.parquet) or Excel (.xlsx).")
+    with io.TextIOWrapper(io.BytesIO(raw), encoding, newline="") as text:
+        sample = "".join(text.readlines(2**15))[: 2**17]
+        dialect = clevercsv.Detector().detect(sample, delimiters=[",", ";", "\t", "|"])
+        separator = (dialect and dialect.delimiter) or ","
+        text.seek(0)
+        reader = csv.reader(text, delimiter=separator, skipinitialspace=True, strict=True)
+        try:
+            # Where the comma is the decimal mark, spreadsheets put semicolons between cells.
+            return tabulate(((reader.line_num, cells) for cells in reader), None if separator == ";" else ".")
+        except csv.Error as error:
+            raise InputError(
+                f"line {reader.line_num} is not valid CSV ({error}). Check its quotes."
+            ) from error
+
+
+def _read_parquet(path: Path) -> pd.DataFrame:
+    import pyarrow.parquet as pq
+
+    with path.open("rb") as stream, pq.ParquetFile(stream) as file:
+        about = file.metadata
+        check_size(about.num_rows, about.num_columns)
+        _check_bytes(
+            sum(about.row_group(i).total_byte_size for i in range(about.num_row_groups)), MOST_PARQUET_BYTES
+        )
+        return file.read().to_pandas(self_destruct=True, split_blocks=True)
+
+
+def _read_excel(path: Path) -> pd.DataFrame:
+    import openpyxl
+
+    with zipfile.ZipFile(path) as archive:
+        _check_bytes(sum(member.file_size for member in archive.infolist()))
+    with path.open("rb") as stream:
+        try:
+            sheets = openpyxl.load_workbook(stream, read_only=True, data_only=True).worksheets
+            sheet = next(sheet for sheet in sheets if sheet.sheet_state == "visible")
+            sheet.reset_dimensions()  # some writers state them wrongly
+            return tabulate(_sheet_rows(sheet), ".", ragged=True)
+        except (KeyError, SyntaxError, StopIteration) as error:
+            raise InputError("it is not a whole Excel workbook. Save it again as .xlsx or CSV.") from error
+
+
+def _sheet_rows(sheet: Any) -> Iterator[Row]:
+    for line, cells in enumerate(sheet.iter_rows(values_only=True), 1):
+        yield line, ["" if cell is None else str(cell) for cell in cells]
+
+
+_READERS = dict.fromkeys(PARQUET, _read_parquet) | dict.fromkeys((".xlsx", ".xlsm"), _read_excel)
+
+
+def _write_excel(table: pd.DataFrame, path: Path) -> None:
+    with path.open("wb") as stream, pd.ExcelWriter(stream, engine="openpyxl") as writer:
+        table.to_excel(writer, index=False)
+        for row in writer.book.active.iter_rows():
+            for cell in row:
+                if cell.data_type == "f":  # openpyxl takes any text that starts with "=" for a formula
+                    cell.data_type = "s"
+
+
+def _inert(cell: Any) -> Any:
+    return f"'{cell}" if isinstance(cell, str) and cell.lstrip(" ").startswith(_FORMULA) else cell
