@@ -1,0 +1,1 @@
+"""Which fault explains the symptoms, by a discrete Bayesian network."""
