@@ -1,0 +1,14 @@
+"""Run a torch function, written for one chain, on many chains at once and without its Python.
+
+`Batched(fn)` records the operations of one call (`tracer`), turns them into vector machine code with a lane
+for each chain (`compiler`), and checks that code against `fn` itself. Where a step fails it moves down:
+
+    compiled   machine code in float64, made by LLVM in this process
+    traced     the recorded operations, each batched by `torch.vmap`
+    plain      `fn` itself, a chain at a time
+"""
+
+from pyrometer.inference.engine.batched import Batched
+from pyrometer.inference.engine.bundle import Bundle, Layout
+
+__all__ = ["Batched", "Bundle", "Layout"]

@@ -1,0 +1,149 @@
+"""Choose the fastest tier that gives the function's own answers."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pyrometer.inference.engine.bundle import Bundle, Layout
+from pyrometer.inference.engine.compiler import Compiled
+from pyrometer.inference.engine.graph import Graph, Untraceable
+from pyrometer.inference.engine.noise import Noise
+from pyrometer.inference.engine.traced import Traced
+from pyrometer.inference.engine.tracer import trace
+
+Program = Callable[[Sequence[Tensor], int], Tensor]
+_PROBES = 3  # chains on which a tier is compared with the function
+_TOLERANCE = {torch.float32: 1e-3, torch.float64: 1e-7}  # relative to a field's largest element
+_NOISE_BLOCK = 1 << 14  # random numbers are drawn this many at a time, to spread the cost of the call
+
+
+class Batched:
+    """`fn`, written for one chain, run on many.
+
+    `fn` takes and returns tensors, or dicts or NamedTuples of tensors, with floats in float64. It may take
+    gradients and draw random numbers. Call it with tensors shaped (chains, ...) or with `Bundle`s; it returns a
+    `Bundle`. The first call traces, compiles and checks, so its chains should differ from one another, and later
+    calls must keep its shapes. `chains=` is needed only when every argument is shared.
+
+    `engine` is the fastest tier to try: "auto", "traced" or "plain". After the first call `tier` is the one in
+    use, `reason` says why not a faster one, and `work` is roughly the arithmetic in one chain's call.
+    """
+
+    def __init__(self, fn: Callable[..., Any], engine: str = "auto") -> None:
+        self.fn, self.engine = fn, engine
+        self.tier, self.reason, self.work = "plain", "", 0
+        self._program: Program | None = None
+        self._noise: dict[int, Iterator[tuple[Tensor, Tensor]]] = {}
+        self._counts = [0, 0]
+
+    def __call__(self, *args: Tensor | Bundle, chains: int = 0) -> Bundle:
+        bundles = [arg if isinstance(arg, Bundle) else Bundle.of(arg) for arg in args]
+        flats = [bundle.flat for bundle in bundles]
+        chains = chains or next(flat.shape[1] for flat in flats if flat.ndim == 2)
+        if self._program is None:
+            self._takes = [bundle.layout for bundle in bundles]
+            self._program = self._choose(flats, chains)
+        if any(self._counts):
+            flats += self._draw(chains, flats[0].device)
+        flat = self._program(flats, chains)
+        return Bundle(self._gives, flat)
+
+    def _flat(self, *flats: Tensor) -> Tensor:
+        """`fn` on one chain's flat inputs, which end with its noise if it has been given any."""
+        args = [layout.unpack(flat) for layout, flat in zip(self._takes, flats, strict=False)]
+        if len(flats) > len(args):
+            with Noise(flats[len(args) :]):
+                result = self.fn(*args)
+        else:
+            result = self.fn(*args)
+        self._gives = Layout.of(result)
+        return self._gives.pack(result).detach()
+
+    def _plain(self, flats: Sequence[Tensor], chains: int) -> Tensor:
+        """A chain whose first argument starts with NaN is idle, and gets NaNs for no work."""
+        idle = flats[0][0].isnan().tolist() if flats[0].ndim == 2 and len(flats[0]) else [False] * chains
+        results = {c: self._flat(*_of_chain(flats, c)) for c in range(chains) if not idle[c] or all(idle)}
+        blank = torch.full_like(next(iter(results.values())), torch.nan)
+        return torch.stack([results.get(chain, blank) for chain in range(chains)], 1)
+
+    def _draw(self, chains: int, device: torch.device) -> tuple[Tensor, Tensor]:
+        draws = next(self._noise.get(chains, iter(())), None)
+        if draws is None:
+            calls = min(256, 1 + _NOISE_BLOCK // (chains * sum(self._counts)))
+            # Normal draws are four times cheaper in float32, whose resolution is ample for them.
+            normal = torch.randn(calls, self._counts[0], chains, dtype=torch.float32, device=device).double()
+            uniform = torch.rand(calls, self._counts[1], chains, dtype=torch.float64, device=device)
+            self._noise[chains] = zip(normal, uniform, strict=True)
+            draws = next(self._noise[chains])
+        return draws
+
+    def _choose(self, flats: list[Tensor], chains: int) -> Program:
+        if self.engine in ("plain", "pyro"):
+            self.reason = f'engine="{self.engine}" was asked for'
+            return self._plain
+        with Noise() as counter:  # an error in fn itself surfaces here, as it is
+            self._flat(*_of_chain(flats, 0))
+        self._counts = counter.counts
+        if any(self._counts):
+            flats = [*flats, *self._draw(chains, flats[0].device)]
+        try:
+            graph = trace(self._flat, _of_chain(flats, 0), [flat.ndim == 2 for flat in flats])
+            return self._fastest(graph, flats, chains)
+        except Untraceable as error:
+            self.reason = str(error)
+        except (RuntimeError, AttributeError, TypeError) as error:
+            self.reason = f"tracing it failed ({type(error).__name__}: {error})"
+        self._counts = [0, 0]
+        return self._plain
+
+    def _fastest(self, graph: Graph, flats: list[Tensor], chains: int) -> Program:
+        probes = min(chains, _PROBES)
+        last = [flat[:, chains - probes :].contiguous() if flat.ndim == 2 else flat for flat in flats]
+        wanted = self._plain(last, probes)
+        dtypes = {output.buffer.dtype for call in graph.calls for output in call.outputs}
+        tolerance = _TOLERANCE[torch.float32 if torch.float32 in dtypes else torch.float64]
+        self.work = sum(output.numel for call in graph.calls for output in call.outputs)
+        compiled = self._compile(graph, flats[0].device, chains)
+        if compiled and self._agree(compiled(last, probes), wanted, tolerance):
+            return self._use(compiled)
+        traced = Traced(graph)
+        if not self._agree(traced(last, probes), wanted, tolerance):
+            raise Untraceable("its trace gave other values than the model itself")
+        if compiled:
+            # The trace is right, so the gap may be the model's own float32 rounding.
+            exact = Traced(graph, double=True)(last, probes)
+            if self._agree(compiled(last, probes), exact, _TOLERANCE[torch.float64]):
+                return self._use(compiled)
+            self.reason = "its compiled code gave other values than its trace"
+        self.tier = "traced"
+        return traced
+
+    def _compile(self, graph: Graph, device: torch.device, chains: int) -> Compiled | None:
+        if self.engine == "traced" or device.type != "cpu":
+            self.reason = 'engine="traced" was asked for' if device.type == "cpu" else "it runs on a GPU"
+            return None
+        try:
+            return Compiled(graph, chains)
+        except (RuntimeError, OSError) as error:
+            self.reason = f"compiling it failed ({error})"
+            return None
+
+    def _use(self, compiled: Compiled) -> Program:
+        self.tier, self.work = "compiled", compiled.work
+        return compiled
+
+    def _agree(self, got: Tensor, wanted: Tensor, tolerance: float) -> bool:
+        """Whether each field is close, on the chains where `wanted` has not overflowed or failed."""
+        for span, _, _ in self._gives.fields.values():
+            if span.stop > span.start:
+                size = wanted[span].abs().amax(0)
+                close = (got[span] - wanted[span]).abs().amax(0) <= tolerance * (1 + size)
+                if not (close | ~size.isfinite()).all():
+                    return False
+        return True
+
+
+def _of_chain(flats: Sequence[Tensor], chain: int) -> list[Tensor]:
+    return [flat[:, chain].contiguous() if flat.ndim == 2 else flat for flat in flats]

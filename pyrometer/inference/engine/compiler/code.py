@@ -1,0 +1,222 @@
+"""LLVM functions written as Python arithmetic on `Lanes` and `Index` values."""
+
+from __future__ import annotations
+
+import struct
+from collections import ChainMap
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import wraps
+
+
+def bits_of(number: float) -> int:
+    return struct.unpack("<q", struct.pack("<d", number))[0]
+
+
+class Module:
+    """The functions of one program, for vectors of `lanes` chains."""
+
+    def __init__(self, lanes: int) -> None:
+        self.lanes = lanes
+        self.reals, self.integers, self.flags = (f"<{lanes} x {kind}>" for kind in ("double", "i64", "i1"))
+        self.parts: dict[str, str] = {}
+
+    def __str__(self) -> str:
+        return "\n".join(self.parts.values())
+
+
+class Code:
+    """The body of one function. A pure instruction is emitted once, however often it is asked for."""
+
+    def __init__(self, module: Module, inline: bool) -> None:
+        self.module, self.inline = module, inline
+        self.head: list[str] = []
+        self.lines: list[str] = []
+        self.known: ChainMap[str, str] = ChainMap()
+
+    def do(self, instruction: str) -> None:
+        self.lines.append(instruction)
+
+    def fresh(self, instruction: str) -> str:
+        name = f"%v{len(self.lines)}"
+        self.lines.append(f"{name} = {instruction}")
+        return name
+
+    def pure(self, instruction: str) -> str:
+        if instruction not in self.known:
+            self.known[instruction] = self.fresh(instruction)
+        return self.known[instruction]
+
+    def lift(self, value: Number) -> Lanes:
+        if isinstance(value, Lanes):
+            return value
+        return Lanes(self, f"splat (double 0x{bits_of(value) % (1 << 64):016X})", literal=float(value))
+
+    def splat(self, scalar: str) -> Lanes:
+        reals, lanes = self.module.reals, self.module.lanes
+        first = self.pure(f"insertelement {reals} poison, double {scalar}, i32 0")
+        return Lanes(
+            self, self.pure(f"shufflevector {reals} {first}, {reals} poison, <{lanes} x i32> zeroinitializer")
+        )
+
+    def variable(self, initial: Number) -> Variable:
+        variable = Variable(self, f"%a{len(self.head)}")
+        self.head.append(f"{variable.pointer} = alloca {self.module.reals}")
+        variable.set(initial)
+        return variable
+
+    @contextmanager
+    def loop(self, stop: Index | int, start: Index | int = 0) -> Iterator[Index]:
+        tag = f"loop{len(self.lines)}"
+        self.lines += [f"br label %{tag}.in", f"{tag}.in:", f"br label %{tag}", f"{tag}:"]
+        index = self.fresh(f"phi i64 [{start}, %{tag}.in], [%{tag}.next, %{tag}.again]")
+        more = self.fresh(f"icmp slt i64 {index}, {stop}")
+        self.lines += [f"br i1 {more}, label %{tag}.body, label %{tag}.out", f"{tag}.body:"]
+        self.known = self.known.new_child()
+        yield Index(self, index)
+        self.known = self.known.parents
+        self.lines += [f"br label %{tag}.again", f"{tag}.again:", f"%{tag}.next = add nsw i64 {index}, 1"]
+        self.lines += [f"br label %{tag}", f"{tag}.out:"]
+
+    def define(self, signature: str, result: str = "void") -> str:
+        return "\n".join([f"define {signature} nounwind {{", *self.head, *self.lines, f"ret {result}", "}"])
+
+
+@dataclass(frozen=True)
+class Index:
+    """An integer known only at run time."""
+
+    code: Code
+    name: str
+
+    def __str__(self) -> str:
+        return self.name
+
+    def __add__(self, other: Index | int) -> Index:
+        return self if other == 0 else Index(self.code, self.code.pure(f"add nsw i64 {self}, {other}"))
+
+    def __mul__(self, other: Index | int) -> Index:
+        return self if other == 1 else Index(self.code, self.code.pure(f"mul nsw i64 {self}, {other}"))
+
+    __radd__, __rmul__ = __add__, __mul__
+
+
+@dataclass(frozen=True)
+class Variable:
+    """A value that a loop changes. LLVM keeps it in a register."""
+
+    code: Code
+    pointer: str
+
+    def get(self) -> Lanes:
+        return Lanes(self.code, self.code.fresh(f"load {self.code.module.reals}, ptr {self.pointer}"))
+
+    def set(self, value: Number) -> None:
+        self.code.do(f"store {self.code.module.reals} {self.code.lift(value).real}, ptr {self.pointer}")
+
+
+def _arithmetic(op: str, neutral: float | None, swap: bool = False) -> Callable[[Lanes, Number], Lanes]:
+    def apply(self: Lanes, other: Number) -> Lanes:
+        left, right = (self.code.lift(other), self) if swap else (self, self.code.lift(other))
+        if right.literal == neutral:
+            return left
+        if left.literal == neutral and op in ("fadd", "fmul"):
+            return right
+        # `contract` lets a product and a sum become one fused multiply-add. Nothing is reordered.
+        return Lanes(
+            self.code, self.code.pure(f"{op} contract {self.code.module.reals} {left.real}, {right.real}")
+        )
+
+    return apply
+
+
+def _comparison(test: str) -> Callable[[Lanes, Number], Lanes]:
+    def apply(self: Lanes, other: Number) -> Lanes:
+        operands = f"{self.code.module.reals} {self.real}, {self.code.lift(other).real}"
+        return Lanes(self.code, self.code.pure(f"fcmp {test} {operands}"), is_flag=True)
+
+    return apply
+
+
+def _logic(op: str) -> Callable[[Lanes, Number], Lanes]:
+    def apply(self: Lanes, other: Number) -> Lanes:
+        operands = f"{self.code.module.flags} {self.flag}, {self.code.lift(other).flag}"
+        return Lanes(self.code, self.code.pure(f"{op} {operands}"), is_flag=True)
+
+    return apply
+
+
+@dataclass(frozen=True, eq=False)
+class Lanes:
+    """One number for each chain. Integers and booleans are numbers too: 1 is true, and 0 false."""
+
+    code: Code
+    name: str
+    is_flag: bool = False
+    literal: float | None = None
+
+    @property
+    def real(self) -> str:
+        return self.where(1, 0).name if self.is_flag else self.name
+
+    @property
+    def flag(self) -> str:
+        return self.name if self.is_flag else self.differs(0).name
+
+    __add__, __radd__ = _arithmetic("fadd", 0), _arithmetic("fadd", 0, swap=True)
+    __sub__, __rsub__ = _arithmetic("fsub", 0), _arithmetic("fsub", 0, swap=True)
+    __mul__, __rmul__ = _arithmetic("fmul", 1), _arithmetic("fmul", 1, swap=True)
+    __truediv__, __rtruediv__ = _arithmetic("fdiv", 1), _arithmetic("fdiv", 1, swap=True)
+    __lt__, __le__, __gt__, __ge__ = (_comparison(test) for test in ("olt", "ole", "ogt", "oge"))
+    equals, differs = _comparison("oeq"), _comparison("une")
+    __and__, __or__, __xor__ = _logic("and"), _logic("or"), _logic("xor")
+
+    def __neg__(self) -> Lanes:
+        return Lanes(self.code, self.code.pure(f"fneg {self.code.module.reals} {self.real}"))
+
+    def __invert__(self) -> Lanes:
+        return self ^ 1
+
+    def __abs__(self) -> Lanes:
+        return self.intrinsic("fabs")
+
+    def where(self, yes: Number, no: Number) -> Lanes:
+        code, module = self.code, self.code.module
+        choices = f"{module.reals} {code.lift(yes).real}, {module.reals} {code.lift(no).real}"
+        return Lanes(code, code.pure(f"select {module.flags} {self.flag}, {choices}"))
+
+    def intrinsic(self, name: str) -> Lanes:
+        module = self.code.module
+        function = f"{module.reals} @llvm.{name}.v{module.lanes}f64"
+        module.parts[function] = f"declare {function}({module.reals})"
+        return Lanes(self.code, self.code.pure(f"call {function}({module.reals} {self.real})"))
+
+    def on_bits(self, *steps: tuple[str, int]) -> Lanes:
+        """The number whose bits are this one's after some integer operations, such as `("shl", 52)`."""
+        code, module = self.code, self.code.module
+        bits = code.pure(f"bitcast {module.reals} {self.real} to {module.integers}")
+        for op, operand in steps:
+            bits = code.pure(f"{op} {module.integers} {bits}, splat (i64 {operand})")
+        return Lanes(code, code.pure(f"bitcast {module.integers} {bits} to {module.reals}"))
+
+
+Number = Lanes | float
+
+
+def subroutine(body: Callable[[Lanes], Lanes]) -> Callable[[Lanes], Lanes]:
+    """Written out in long loops, where a call would slow them, and called elsewhere, to compile sooner."""
+
+    @wraps(body)
+    def apply(x: Lanes) -> Lanes:
+        if x.code.inline:
+            return body(x)
+        module = x.code.module
+        function = f"fastcc {module.reals} @pyrometer.{body.__name__}"
+        if function not in module.parts:
+            code = Code(module, inline=False)
+            result = f"{module.reals} {body(Lanes(code, '%x')).real}"
+            module.parts[function] = code.define(f"internal {function}({module.reals} %x)", result)
+        return Lanes(x.code, x.code.pure(f"call {function}({module.reals} {x.real})"))
+
+    return apply

@@ -1,0 +1,148 @@
+"""A recorded computation. Tensors are strided views of flat buffers, so reshaping and slicing cost nothing."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import Any, NamedTuple
+
+import torch
+
+
+class Untraceable(Exception):
+    """The function cannot be replayed from a record of one call. The message says why."""
+
+
+@dataclass(eq=False)
+class Buffer:
+    """Flat storage: a constant if it has `data`, and the same for all chains unless `varying`."""
+
+    size: int
+    dtype: torch.dtype = torch.float64
+    varying: bool = True
+    data: torch.Tensor | None = None
+
+
+class Lookup(NamedTuple):
+    """An index into one dimension of a buffer, itself read from a buffer."""
+
+    positions: "View"
+    stride: int
+    size: int
+
+
+class View(NamedTuple):
+    """Element i is `buffer[offset + strides · i + Σ lookup.stride × lookup.positions[i]]`."""
+
+    buffer: Buffer
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int = 0
+    lookups: tuple[Lookup, ...] = ()
+
+    @classmethod
+    def dense(cls, buffer: Buffer, shape: Sequence[int]) -> "View":
+        return cls(buffer, tuple(shape), tuple(prod(shape[dim + 1 :]) for dim in range(len(shape))))
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def numel(self) -> int:
+        return prod(self.shape)
+
+    def buffers(self) -> Iterator[Buffer]:
+        yield self.buffer
+        for lookup in self.lookups:
+            yield lookup.positions.buffer
+
+    def pick(self, dims: Sequence[int | None]) -> "View":
+        """The given dimensions in the given order. None makes a new one, and those left out stay at 0."""
+        return self._replace(
+            shape=tuple(1 if dim is None else self.shape[dim] for dim in dims),
+            strides=tuple(0 if dim is None else self.strides[dim] for dim in dims),
+            lookups=tuple(each._replace(positions=each.positions.pick(dims)) for each in self.lookups),
+        )
+
+    def without(self, *dims: int) -> "View":
+        return self.pick([dim for dim in range(self.ndim) if dim not in dims])
+
+    def unsqueeze(self, dim: int) -> "View":
+        dim %= self.ndim + 1
+        return self.pick([*range(dim), None, *range(dim, self.ndim)])
+
+    def transposed(self) -> "View":
+        return self.pick([*range(self.ndim - 2), self.ndim - 1, self.ndim - 2])
+
+    def expand(self, shape: Sequence[int]) -> "View":
+        padded = self.pick([*[None] * (len(shape) - self.ndim), *range(self.ndim)])
+        return padded._replace(
+            shape=tuple(shape),
+            strides=tuple(
+                0 if n == 1 else step for n, step in zip(padded.shape, padded.strides, strict=True)
+            ),
+            lookups=tuple(each._replace(positions=each.positions.expand(shape)) for each in self.lookups),
+        )
+
+    def narrow(self, dim: int, start: int, length: int, step: int = 1) -> "View":
+        shape, strides = list(self.shape), list(self.strides)
+        shape[dim], strides[dim] = length, strides[dim] * step
+        return View(self.buffer, tuple(shape), tuple(strides), self.offset + start * self.strides[dim])
+
+    def flip(self, dim: int) -> "View":
+        return self.narrow(dim, self.shape[dim] - 1, self.shape[dim], -1)
+
+    def of(self, flat: torch.Tensor) -> torch.Tensor:
+        """This view of `flat`, whose last dimension is the buffer. Leading dimensions are kept."""
+        step = flat.stride(-1)
+        strides = (*flat.stride()[:-1], *(step * stride for stride in self.strides))
+        start = int(flat.storage_offset()) + step * self.offset
+        return flat.as_strided((*flat.shape[:-1], *self.shape), strides, start)
+
+
+WRITE = "write"  # args (target, value): a copy of the target's buffer, with the value written over the target
+
+
+@dataclass(eq=False)
+class Call:
+    """One ATen operation, or `WRITE`. `args` holds every argument in schema order, tensors as views."""
+
+    op: Any
+    args: list[Any]
+    outputs: list[View]
+
+    @property
+    def name(self) -> str:
+        return WRITE if self.op == WRITE else self.op.overloadpacket.__name__
+
+    def views(self) -> Iterator[View]:
+        for arg in self.args:
+            for item in arg if isinstance(arg, list) else [arg]:
+                if isinstance(item, View):
+                    yield item
+
+    def mapped(self, convert: Any) -> list[Any]:
+        """The arguments, with `convert` applied to each view."""
+
+        def one(item: Any) -> Any:
+            return convert(item) if isinstance(item, View) else item
+
+        return [[one(item) for item in arg] if isinstance(arg, list) else one(arg) for arg in self.args]
+
+
+@dataclass
+class Graph:
+    """Calls in order, from flat inputs to one flat output."""
+
+    inputs: list[Buffer]
+    calls: list[Call]
+    output: View
+
+    def pruned(self) -> "Graph":
+        """Without the calls that the output does not need."""
+        needed, calls = {self.output.buffer}, []
+        for call in reversed(self.calls):
+            if any(output.buffer in needed for output in call.outputs):
+                calls.append(call)
+                needed.update(view.buffer for view in call.views())
+        return Graph(self.inputs, calls[::-1], self.output)

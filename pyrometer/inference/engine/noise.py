@@ -1,0 +1,89 @@
+"""Randomness as an input: every draw is made from two streams, one normal and one uniform.
+
+A function run under `Noise` is pure, so it can be traced, and its tiers can be compared on the same draws.
+"""
+
+from collections.abc import Callable, Sequence
+from math import pi, prod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pyrometer.inference.engine.tracer import Interceptor, in_schema_order
+
+_GAMMA_TRIES = 6  # each is accepted at least 95% of the time, so all six fail once in 60 million
+
+
+class Noise(Interceptor):
+    """Serves draws from the given streams. Without streams it draws afresh, and only counts."""
+
+    def __init__(self, streams: Sequence[Tensor] = ()) -> None:
+        super().__init__()
+        self.streams = streams
+        self.counts = [0, 0]
+
+    def normal(self, like: Tensor) -> Tensor:
+        return self._take(0, torch.randn, like).to(like.dtype)
+
+    def uniform(self, like: Tensor) -> Tensor:
+        """In float64, since rounding to float32 could give exactly 1."""
+        return self._take(1, torch.rand, like)
+
+    def _take(self, stream: int, draw: Callable[..., Tensor], like: Tensor) -> Tensor:
+        start = self.counts[stream]
+        self.counts[stream] += prod(like.shape)
+        if not self.streams:
+            return draw(like.shape, dtype=torch.float64, device=like.device)
+        return self.streams[stream][start : self.counts[stream]].reshape(like.shape).clone()
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.Tag.nondeterministic_seeded not in op.tags:
+            return op(*args, **kwargs)
+        name, ordered = op.overloadpacket.__name__, in_schema_order(op, args, kwargs)
+        if name in ("rand", "randn"):
+            options = {key: kwargs.get(key) for key in ("dtype", "device")}
+            ordered = [torch.empty(args[0], **options)]
+        value = self._draw(name, *ordered)
+        if value is None:
+            return op(*args, **kwargs)
+        return args[0].copy_(value) if name.endswith("_") else value
+
+    def _draw(self, name: str, first: Any, second: Any = None, third: Any = None, *_: Any) -> Tensor | None:
+        match name:
+            case "randn" | "randn_like":
+                return self.normal(first)
+            case "rand" | "rand_like":
+                return self.uniform(first).to(first.dtype)
+            case "normal_":
+                return second + third * self.normal(first)
+            case "normal" if isinstance(first, Tensor) and isinstance(second, Tensor):
+                return first + second * self.normal(first + second)
+            case "uniform_":
+                return second + (third - second) * self.uniform(first)
+            case "exponential_":
+                return -torch.log1p(-self.uniform(first)) / second
+            case "cauchy_":
+                return second + third * torch.tan(pi * (self.uniform(first) - 0.5))
+            case "bernoulli" | "bernoulli_":
+                chance = second if isinstance(second, Tensor | float) else first
+                return (self.uniform(first) < chance).to(first.dtype)
+            case "multinomial" if second == 1:  # the first of independent exponential clocks to ring
+                return (first / -torch.log1p(-self.uniform(first))).argmax(-1, keepdim=True)
+            case "_standard_gamma":
+                return self._log_gamma(first).exp().to(first.dtype).clamp(min=torch.finfo(first.dtype).tiny)
+            case "_sample_dirichlet":
+                limits = torch.finfo(first.dtype)
+                return self._log_gamma(first).softmax(-1).to(first.dtype).clamp(limits.tiny, 1 - limits.eps)
+        return None
+
+    def _log_gamma(self, shape: Tensor) -> Tensor:
+        """The log of a Gamma(shape, 1) draw, by Marsaglia and Tsang (2000) with a fixed number of tries."""
+        d = shape + 2 / 3
+        accepted = torch.ones_like(d)
+        for _ in range(_GAMMA_TRIES):
+            x = self.normal(d)
+            v = (1 + x / (9 * d).sqrt()) ** 3
+            accepted = torch.where(self.uniform(d).log() < x * x / 2 + d * (1 - v + v.log()), v, accepted)
+        return (d * accepted).log() + self.uniform(d).log() / shape

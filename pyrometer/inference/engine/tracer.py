@@ -1,0 +1,188 @@
+"""Record what a function does to its inputs, as a `Graph`.
+
+The record is taken below autograd, so a gradient computed inside the function is recorded with it. Storage is
+tracked rather than tensors: views need no record, in-place operations become `WRITE`s, and whatever does not
+depend on the inputs is computed now and enters as a constant. `make_fx` does a similar job, but its first use
+in a process costs more than most whole fits.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from pyrometer.inference.engine.graph import WRITE, Buffer, Call, Graph, Untraceable, View
+
+aten = torch.ops.aten
+_BRANCHES = "it reads a latent's value in Python (an if, item(), tolist() or numpy())"
+_SHAPE_ONLY = {"empty_like", "full_like", "ones_like", "zeros_like", "is_same_size"}
+_SHAPE_ONLY |= {"new_empty", "new_empty_strided", "new_full", "new_ones", "new_zeros"}
+_FUSED = ("convolution", "rnn", "lstm", "grid_sampler", "attention")
+
+
+class Interceptor(TorchDispatchMode):
+    """A dispatch mode that does not import torch's compiler, which takes over a second."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+def trace(fn: Callable[..., Tensor], inputs: Sequence[Tensor], varying: Sequence[bool]) -> Graph:
+    """The graph of `fn(*inputs)`. Inputs are flat; those not `varying` will be the same for all chains."""
+    recorder = _Recorder()
+    inputs = [value.clone() for value in inputs]
+    buffers = [recorder.track(value, varies).buffer for value, varies in zip(inputs, varying, strict=True)]
+    with _NoEscape(recorder), recorder:
+        output = fn(*inputs)
+    return Graph(buffers, recorder.calls, recorder.view(output)).pruned()
+
+
+def in_schema_order(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    rest = op._schema.arguments[len(args) :]
+    return [*args, *(kwargs.get(each.name, each.default_value) for each in rest)]
+
+
+def _tensors(values: Sequence[Any]) -> list[Tensor]:
+    items = [item for value in values for item in (value if isinstance(value, list | tuple) else [value])]
+    return [item for item in items if isinstance(item, Tensor)]
+
+
+def _key(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)
+
+
+class _Recorder(Interceptor):
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[Call] = []
+        self.buffers: dict[int, Buffer] = {}
+        self.alive: list[Any] = []  # a freed storage's key could be used again
+
+    def tracks(self, tensor: Tensor) -> bool:
+        buffer = self.buffers.get(_key(tensor))
+        return buffer is not None and buffer.data is None
+
+    def track(self, tensor: Tensor, varying: bool) -> View:
+        """Give the tensor's storage a new buffer."""
+        if tensor.layout != torch.strided or tensor.is_complex():
+            raise Untraceable("it makes sparse or complex tensors from latents")
+        storage = tensor.untyped_storage()
+        self.alive.append(storage)
+        self.buffers[_key(tensor)] = Buffer(storage.nbytes() // tensor.element_size(), tensor.dtype, varying)
+        return self.view(tensor)
+
+    def view(self, tensor: Tensor) -> View:
+        if _key(tensor) not in self.buffers:
+            constant = self.track(tensor, varying=False).buffer
+            constant.data = tensor.detach().as_strided((constant.size,), (1,), 0)
+        buffer = self.buffers[_key(tensor)]
+        if buffer.dtype != tensor.dtype:
+            raise Untraceable("it reads one storage as two dtypes")
+        return View(buffer, tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        name = op.overloadpacket.__name__
+        if torch.Tag.nondeterministic_seeded in op.tags:
+            raise Untraceable(f"it draws random numbers by {name}")
+        if op.is_view or torch.Tag.inplace_view in op.tags or name in _SHAPE_ONLY:
+            return op(*args, **kwargs)
+        tracked = any(self.tracks(tensor) for tensor in _tensors([*args, *kwargs.values()]))
+        if op._schema.is_mutable:
+            return self._mutate(op, args, kwargs, tracked)
+        return self._record(op, args, kwargs) if tracked else op(*args, **kwargs)
+
+    def _record(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        name = op.overloadpacket.__name__
+        if name == "_linalg_check_errors":  # a failed factorisation gives NaN, which samplers reject
+            return op(*args, **kwargs)
+        if name == "_is_all_true":  # validate_args=True: likewise
+            return torch.ones((), dtype=torch.bool)
+        if any(kind in name for kind in _FUSED):
+            raise Untraceable(f"its time goes to torch's own {name} kernel, which tracing cannot speed up")
+        self._refuse_dynamic(op, args)
+        result = op(*args, **kwargs)
+        outputs, ordered = _tensors([result]), in_schema_order(op, args, kwargs)
+        if not outputs:
+            raise Untraceable(_BRANCHES)
+        if _key(outputs[0]) not in {_key(tensor) for tensor in _tensors(ordered)}:
+            call = Call(op, [self._argument(arg) for arg in ordered], [])
+            varying = any(view.buffer.varying for view in call.views())
+            call.outputs = [self.track(output, varying) for output in outputs]
+            self.calls.append(call)
+        return result
+
+    def _refuse_dynamic(self, op: Any, args: Sequence[Any]) -> None:
+        if torch.Tag.dynamic_output_shape in op.tags:
+            shaping = _tensors(args)
+            if op is aten.index.Tensor:
+                shaping = [index for index in _tensors(args[1:]) if index.dtype == torch.bool]
+            elif op is aten.masked_select.default:
+                shaping = [args[1]]
+            if any(self.tracks(tensor) for tensor in shaping):
+                raise Untraceable("the shape of one of its tensors depends on a latent's value")
+
+    def _argument(self, arg: Any) -> Any:
+        if isinstance(arg, list | tuple):
+            return [self._argument(item) for item in arg]
+        return self.view(arg) if isinstance(arg, Tensor) and arg.layout == torch.strided else arg
+
+    def _mutate(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], tracked: bool) -> Any:
+        name = op.overloadpacket.__name__
+        targets = _tensors([kwargs.get("out", args[0] if args else None)])
+        if not tracked:
+            for target in targets:
+                self._snapshot(target)
+            return op(*args, **kwargs)
+        if not name.endswith("_") or len(targets) != 1:
+            raise Untraceable(f"it calls {name} with out=")
+        target, value = targets[0], self._new_value(op, args, kwargs)
+        call = Call(WRITE, [self.view(target), self.view(value)], [])
+        self._snapshot(target)
+        target.copy_(value)
+        buffer = self.track(target, any(view.buffer.varying for view in call.views())).buffer
+        call.outputs = [View.dense(buffer, [buffer.size])]
+        self.calls.append(call)
+        return target
+
+    def _new_value(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
+        """What an in-place operation would leave in its first argument."""
+        name = op.overloadpacket.__name__
+        if name in ("copy_", "fill_", "zero_"):
+            value = 0 if name == "zero_" else args[1]
+            return value if isinstance(value, Tensor) else args[0].new_full((), value)
+        if name in ("index_put_", "_index_put_impl_"):
+            mask, value, accumulate = args[1][0], args[2], len(args) > 3 and args[3]
+            lone_mask = len(args[1]) == 1 and mask.dtype == torch.bool and mask.shape == args[0].shape
+            if lone_mask and value.numel() == 1 and not accumulate:  # x[mask] = value
+                return self._record(aten.where.self, (mask, value.reshape(()), args[0]), {})
+            return self._record(aten.index_put.default, args[:4], {})
+        family = getattr(aten, name[:-1], None) or getattr(aten, name.replace("__i", "__"))
+        overload = {"pow_": f"Tensor_{op._overloadname}"}.get(name, op._overloadname)
+        return self._record(getattr(family, overload), args, kwargs)
+
+    def _snapshot(self, tensor: Tensor) -> None:
+        """Earlier calls keep a constant's present values, however it changes from here on."""
+        buffer = self.buffers.get(_key(tensor))
+        if buffer is not None and buffer.data is not None:
+            buffer.data = buffer.data.clone()
+            del self.buffers[_key(tensor)]
+
+
+class _NoEscape(TorchFunctionMode):
+    """Catches the ways out of torch that bypass the dispatcher, and would freeze a value silently."""
+
+    def __init__(self, recorder: _Recorder) -> None:
+        super().__init__()
+        self.recorder = recorder
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        listed = func in (torch.tensor, torch.as_tensor) and args and isinstance(args[0], list | tuple)
+        escapes = listed or func in (Tensor.tolist, Tensor.numpy, Tensor.__array__)
+        if escapes and any(self.recorder.tracks(tensor) for tensor in _tensors(args[:1])):
+            raise Untraceable(_BRANCHES)
+        return func(*args, **(kwargs or {}))
