@@ -6,7 +6,7 @@ row and the value: `as_numbers(column(table, "Sale price"))`.
 
 import re
 import unicodedata
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from functools import lru_cache
 from typing import Any, Literal
 
@@ -47,6 +47,11 @@ def find_column(table: pd.DataFrame, name: Hashable) -> Any:
     if not found:
         raise unknown("column", name, table.columns)
     return found[0]
+
+
+def names(option: str | Iterable[str] | None) -> tuple[str, ...]:
+    """An option that lists columns, where one bare name is a list of one."""
+    return () if option is None else (option,) if isinstance(option, str) else tuple(option)
 
 
 def has_column(table: pd.DataFrame, name: Hashable) -> bool:
@@ -94,8 +99,8 @@ def as_yes_no(values: pd.Series, *, empty: bool = False) -> np.ndarray:
 
 def as_ids(values: pd.Series, *, empty: bool = False) -> np.ndarray:
     """Strings, so that 7, 7.0 and " 7" are one id and "007" another. Empty cells are "" if `empty`."""
-    codes, names = id_codes(values)
-    ids = names[codes]
+    codes, texts = id_codes(values)
+    ids = texts[codes]
     if not empty:
         refuse(values, ids == "", "where an id is needed", "Fill it in or remove the row.")
     return ids
@@ -220,4 +225,5 @@ def _year_first(text: str, day_first: bool) -> str:
 
 
 def _days(stamps: pd.DatetimeIndex) -> np.ndarray:
-    return (stamps.values - np.datetime64(0, "s")) / np.timedelta64(DAY, "s")
+    utc = stamps.tz_convert(None) if stamps.tz else stamps
+    return (utc.to_numpy() - np.datetime64(0, "s")) / np.timedelta64(DAY, "s")

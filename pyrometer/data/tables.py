@@ -12,7 +12,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeAlias
 
 import pandas as pd
 import pyarrow as pa
@@ -21,7 +21,7 @@ from pyrometer.data.cells import Row, check_names, check_size, tabulate
 from pyrometer.data.files import atomic
 from pyrometer.errors import InputError
 
-Source = pd.DataFrame | str | os.PathLike[str]
+Source: TypeAlias = pd.DataFrame | str | os.PathLike[str]
 MOST_BYTES = 2**30  # of a text file or a workbook, once unpacked
 MOST_PARQUET_BYTES = 2**32
 PARQUET = (".parquet", ".pq")
@@ -47,7 +47,7 @@ def read_table(source: Source) -> pd.DataFrame:
     """
     if isinstance(source, pd.DataFrame):
         if not source.columns.is_unique:
-            with _reading("the DataFrame"):
+            with reading("the DataFrame"):
                 check_names([str(name) for name in source.columns])
         if source.empty:
             raise InputError("The table has no rows.")
@@ -55,7 +55,7 @@ def read_table(source: Source) -> pd.DataFrame:
     if not isinstance(source, str | os.PathLike):
         raise InputError(f"A table is a DataFrame or the path of a file, not a {type(source).__name__}.")
     path = Path(source).expanduser()
-    with _reading(path):
+    with reading(path):
         return read_table(_READERS.get(path.suffix.lower(), _read_text)(path))
 
 
@@ -78,7 +78,8 @@ def write_table(table: pd.DataFrame, path: str | os.PathLike[str]) -> None:
 
 
 @contextmanager
-def _reading(what: object) -> Iterator[None]:
+def reading(what: object) -> Iterator[None]:
+    """Turn the errors of a damaged or absent file into one that names it."""
     try:
         yield
     except (InputError, *_DAMAGED) as error:
@@ -121,6 +122,8 @@ def _read_text(path: Path) -> pd.DataFrame:
         raise InputError("it is not text. Save it as CSV, Parquet (.parquet) or Excel (.xlsx).")
     with io.TextIOWrapper(io.BytesIO(raw), encoding, newline="") as text:
         sample = "".join(text.readlines(2**15))[: 2**17]
+        if "\0" in sample:
+            raise InputError("it has NUL characters, so it is damaged or is not text. Export it again.")
         dialect = clevercsv.Detector().detect(sample, delimiters=[",", ";", "\t", "|"])
         separator = (dialect and dialect.delimiter) or ","
         text.seek(0)

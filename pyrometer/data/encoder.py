@@ -1,0 +1,195 @@
+"""A table's feature columns as standardised numbers and level indices, learned from training rows alone."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pyrometer.data import columns
+from pyrometer.data.records import stored
+
+UNSEEN = -1
+_FEW_LEVELS = 200  # up to here levels are words, whose case is noise; beyond they are ids, whose case counts
+_MOSTLY_DISTINCT = 0.95
+
+
+@stored("number_column")
+@dataclass(frozen=True)
+class Number:
+    """A column of numbers, dates (in days) or yes/no answers.
+
+    `span` is the least and greatest value in training, and `gaps` whether there were empty cells.
+    """
+
+    name: str
+    kind: str
+    centre: float = 0.0
+    spread: float = 1.0
+    span: tuple[float, float] = (0.0, 0.0)
+    gaps: bool = False
+    day_first: bool | None = None
+
+    def read(self, table: pd.DataFrame) -> np.ndarray:
+        """Standardised values, NaN where empty."""
+        cells = columns.column(table, self.name)
+        if self.kind == "date":
+            values = columns.as_dates(cells, empty=True, day_first=self.day_first)
+        else:
+            values = (columns.as_yes_no if self.kind == "yes_no" else columns.as_numbers)(cells, empty=True)
+        return (values - self.centre) / self.spread
+
+    def original(self, standardised: np.ndarray) -> pd.Index:
+        """Standardised values in the column's own units."""
+        values = standardised * self.spread + self.centre
+        if self.kind == "date":
+            return pd.Index(np.round(values * columns.DAY).astype("datetime64[s]"), name=self.name)
+        return pd.Index([float(f"{value:.12g}") for value in values], name=self.name)
+
+
+@stored("category_column")
+@dataclass(frozen=True)
+class Category:
+    """A column of names. An empty cell is the level ""."""
+
+    name: str
+    levels: list[str] = field(default_factory=list)
+
+    @cached_property
+    def _positions(self) -> dict[str, int]:
+        return dict(zip(self.levels, range(len(self.levels)), strict=True))
+
+    @cached_property
+    def _caseless(self) -> dict[str, int]:
+        folded = [level.casefold() for level in self.levels] if len(self.levels) <= _FEW_LEVELS else []
+        counts = Counter(folded)
+        return {level: i for i, level in enumerate(folded) if counts[level] == 1}
+
+    def read(self, table: pd.DataFrame) -> np.ndarray:
+        """Each row's position among the levels, or `UNSEEN`."""
+        codes, names = columns.id_codes(columns.column(table, self.name))
+        return self._find(names)[codes]
+
+    def grow(self, table: pd.DataFrame) -> tuple[Category, np.ndarray]:
+        """This category with the table's new levels after its own, and each row's position."""
+        codes, names = columns.id_codes(columns.column(table, self.name))
+        found = self._find(names)
+        new = found == UNSEEN
+        new[-1] &= (codes == -1).any()
+        if not new.any():
+            return self, found[codes]
+        added = {name: i for i, name in enumerate(sorted(set(names[new])), len(self.levels))}
+        found[new] = [added[name] for name in names[new]]
+        grown = Category(self.name, [*self.levels, *added])
+        vars(grown)["_positions"] = self._positions | added  # copying is far quicker than hashing again
+        return grown, found[codes]
+
+    def original(self, codes: np.ndarray) -> pd.Index:
+        return pd.Index([self.levels[code] for code in codes], name=self.name)
+
+    def _find(self, names: np.ndarray) -> np.ndarray:
+        position = self._positions.get
+        found = np.array([position(name, UNSEEN) for name in names])
+        if self._caseless:
+            missed = found == UNSEEN
+            found[missed] = [self._caseless.get(name.casefold(), UNSEEN) for name in names[missed]]
+        return found
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """Rows as standardised numbers (row, number), NaN where empty, and level indices (row, category)."""
+
+    numbers: np.ndarray
+    codes: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def __getitem__(self, rows: Any) -> Encoded:
+        return Encoded(self.numbers[rows], self.codes[rows])
+
+
+@stored("encoder")
+@dataclass(frozen=True)
+class Encoder:
+    """`left_out` maps each column that carries no information to the reason."""
+
+    numbers: tuple[Number, ...]
+    categories: tuple[Category, ...]
+    left_out: dict[str, str]
+
+    @classmethod
+    def learn(
+        cls, table: pd.DataFrame, ignore: Iterable[str] = (), categorical: Iterable[str] = ()
+    ) -> Encoder:
+        """Every column not in `ignore` is a feature, of the kind that most of its cells show."""
+        ignored = {columns.find_column(table, name) for name in columns.names(ignore)}
+        declared = {columns.find_column(table, name) for name in columns.names(categorical)}
+        numbers, categories, left_out = [], [], {}
+        for label in (label for label in table.columns if label not in ignored):
+            name = str(label)
+            kind = "category" if label in declared else columns.kind_of(table[label])
+            if kind == "empty":
+                left_out[name] = "it is empty"
+            elif kind == "category":
+                category, _ = Category(name).grow(table)
+                if label not in declared and len(category.levels) > max(_MOSTLY_DISTINCT * len(table), 20):
+                    left_out[name] = "nearly every row has its own text, as with an id"
+                else:
+                    categories.append(category)
+            elif number := _standardised(name, kind, table):
+                numbers.append(number)
+            else:
+                left_out[name] = "it is the same in every row"
+        return cls(tuple(numbers), tuple(categories), left_out)
+
+    def encode(self, table: pd.DataFrame) -> Encoded:
+        """Finds columns by name, so they may come in any order and among others."""
+        return self._encoded(table, [category.read(table) for category in self.categories])
+
+    def grow(self, table: pd.DataFrame) -> tuple[Encoder, Encoded]:
+        """An encoder that also knows the table's new levels, and the table encoded by it."""
+        grown = [category.grow(table) for category in self.categories]
+        encoder = replace(self, categories=tuple(category for category, _ in grown))
+        return encoder, self._encoded(table, [codes for _, codes in grown])
+
+    def notes(self) -> tuple[str, ...]:
+        """What was done with a column that the user may not expect."""
+        found = [f"Column {name} is left out: {reason}." for name, reason in self.left_out.items()]
+        found += [
+            f"Column {number.name} is used as a number. If it only names the rows, ignore it."
+            for number in self.numbers
+            if re.search(r"(?i:(^|[ _.])id$)|[a-z]I[dD]$", number.name)
+        ]
+        return tuple(found)
+
+    def blank(self, rows: int) -> Encoded:
+        """Rows with every number empty and every level unseen."""
+        return Encoded(
+            np.full((rows, len(self.numbers)), np.nan), np.full((rows, len(self.categories)), UNSEEN)
+        )
+
+    def _encoded(self, table: pd.DataFrame, codes: list[np.ndarray]) -> Encoded:
+        numbers = np.array([number.read(table) for number in self.numbers], float)
+        return Encoded(numbers.reshape(-1, len(table)).T, np.array(codes, int).reshape(-1, len(table)).T)
+
+
+def _standardised(name: str, kind: str, table: pd.DataFrame) -> Number | None:
+    day_first = columns.date_order(columns.column(table, name)) if kind == "date" else None
+    number = Number(name, kind, day_first=day_first)
+    values = number.read(table)
+    filled = values[~np.isnan(values)]
+    gaps = len(filled) < len(values)
+    number = replace(number, span=(float(filled.min()), float(filled.max())))
+    size = float(np.abs(filled).max())  # dividing by it first keeps the squares in range
+    if filled.min() == filled.max():  # then all that can matter is whether the cell is filled
+        return replace(number, centre=float(filled[0]), spread=size or 1.0, gaps=True) if gaps else None
+    unit = filled / size
+    return replace(number, centre=float(unit.mean()) * size, spread=float(unit.std()) * size, gaps=gaps)

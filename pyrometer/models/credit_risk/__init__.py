@@ -1,0 +1,1 @@
+"""Credit risk: each applicant's probability of default."""

@@ -1,0 +1,20 @@
+"""Applicants in, default probabilities out. The Pyro model is `logistic` in `models/regression/model.py`."""
+
+from dataclasses import dataclass
+
+from pyrometer.data.records import stored
+from pyrometer.inference.problem import Problem
+from pyrometer.models.credit_risk.simulate import simulate
+from pyrometer.models.regression.yes_no import YesNoRegression
+
+
+@stored("credit_risk")
+@dataclass(frozen=True, eq=False)
+class CreditRisk(YesNoRegression):
+    """Each applicant's probability of default, with an interval that triage can act on."""
+
+    name = "credit_risk"
+    usual_target = "default"
+
+    def simulate(self, seed: int) -> Problem:
+        return self.encode(simulate(seed))

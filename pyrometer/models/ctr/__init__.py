@@ -1,0 +1,1 @@
+"""Click-through: logistic regression with effects for each user."""

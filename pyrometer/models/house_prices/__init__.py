@@ -1,0 +1,1 @@
+"""House prices: additive regression on log price."""

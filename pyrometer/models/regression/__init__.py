@@ -1,0 +1,1 @@
+"""The additive regression that `house_prices`, `ctr` and `credit_risk` share."""

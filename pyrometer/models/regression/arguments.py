@@ -1,0 +1,64 @@
+"""Encoded rows as the Pyro model takes them, and the user's priors as Newton's method does."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from scipy import sparse
+from scipy.linalg import block_diag
+from scipy.special import ndtr
+
+from pyrometer.data.encoder import Encoded
+from pyrometer.models.regression.evidence import Given, Prior
+from pyrometer.models.regression.layout import Layout, slices
+from pyrometer.models.regression.model import Design, Levels
+
+
+def design(prior: Prior, rows: Encoded) -> Design:
+    layout, evidence = prior.layout, prior.evidence
+    basis = sparse.hstack(
+        [sparse.csr_array((len(rows), 0)), *(each.basis(rows) for each in layout.curves)], "csr"
+    )
+    loadings = block_diag(np.zeros((0, 0)), *(curve.loadings for curve in layout.curves))
+    used = np.flatnonzero(basis.sum(0))  # much of a surface has no rows near it
+    roughness = [evidence.scales[curve.name] for curve in layout.curves for _ in range(curve.size)]
+    variances, where = np.diag(prior.posterior()[1]), slices(evidence.joint)
+    levels = {}
+    for effect in layout.effects:
+        site, scale, (index, value) = effect.site, evidence.scales[effect.name], effect.locate(rows)
+        variance = variances[where[site]] if site in where else prior.posterior_apart(site)[1]
+        levels[effect.name] = Levels(
+            len(variance),
+            torch.tensor(index),
+            None if effect.slope_on is None else _tensor(value),
+            None if effect.sampled else _tensor(scale),
+            _tensor((1 - variance / scale**2).clip(0, 1)),
+        )
+    return Design(
+        _tensor(layout.centre),
+        _tensor(layout.unit),
+        _tensor(layout.features(rows)),
+        layout.spreads,
+        _tensor(basis[:, used].toarray()),
+        _tensor(loadings[used]),
+        _tensor(roughness),
+        levels,
+    )
+
+
+def matched(priors: Mapping[str, Any] | None, layout: Layout) -> Given:
+    """The normal with each prior's median and central 68%. For a scale, that of its log."""
+    given = {}
+    for site, prior in (priors or {}).items():
+        with torch.random.fork_rng([]):
+            torch.manual_seed(0)
+            draws = prior.sample([10_000]).numpy(force=True).astype(float)
+        draws = draws.reshape(len(draws), -1) if site in layout.sizes else np.log(draws.ravel().clip(1e-300))
+        low, median, high = np.quantile(draws, ndtr([-1, 0, 1]), axis=0)
+        given[site] = median, np.maximum((high - low) / 2, 1e-9)
+    return given
+
+
+def _tensor(values: Any) -> torch.Tensor:
+    return torch.from_numpy(np.array(values, float, order="C", copy=None))

@@ -1,0 +1,259 @@
+"""What the regression scenarios share: from a table to a problem, and from a posterior to its terms."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from time import perf_counter
+from typing import Any, ClassVar, Literal, Self
+
+import numpy as np
+import pandas as pd
+import torch
+
+from pyrometer.data.batches import Batches, Data, in_order, read_batches, sample, shuffled
+from pyrometer.data.columns import column, find_column, names
+from pyrometer.data.encoder import Encoder
+from pyrometer.data.splits import split_at_random, split_by_time
+from pyrometer.diagnostics.findings import Diagnostics
+from pyrometer.errors import InputError, unknown
+from pyrometer.inference.fit import Fit
+from pyrometer.inference.method import Context, Method, Outcome
+from pyrometer.inference.posterior import Posterior, Sites
+from pyrometer.inference.problem import Problem
+from pyrometer.inference.scenario import Scenario
+from pyrometer.models.regression import arguments, explanation, pilot
+from pyrometer.models.regression.belief import Belief
+from pyrometer.models.regression.evidence import Evidence, Prior, tuned
+from pyrometer.models.regression.families import Family
+from pyrometer.models.regression.layout import Layout
+from pyrometer.models.regression.newton import absorb
+from pyrometer.models.regression.online import Online, review_gaussian, too_long
+
+FEWEST_ROWS = 3
+MOST_NUMBERS = 2000
+PILOT_ROWS = (
+    100_000  # terms are chosen on a sample of this many, and a longer table's default method is online
+)
+MOST_CELLS = 250_000_000  # in the Pyro model's matrices: 2 GB
+_BATCH_ROWS = 200_000
+_BATCH_CELLS = 20_000_000
+
+
+@dataclass(frozen=True, eq=False)
+class Regression(Scenario):
+    """Options common to all three.
+
+    target: the column to predict. Every other column is a feature, but for `ignore` and `time`.
+    categorical: columns of codes, such as postcodes, that would otherwise be read as numbers.
+    groups: categories, such as users, whose spread is always sampled.
+    slopes: numbers whose effect differs among the levels of the first of `groups`.
+    time: the column by which `compare` holds out the latest rows.
+    terms: "linear" gives the plain regression, with no curves or pairs.
+    pairs: the most surfaces over two columns that may be added.
+    forget: the share of what has been learned that each `update` discards, to follow drift.
+    """
+
+    family: ClassVar[Family]
+    usual_target: ClassVar[str]
+
+    target: str | None = None
+    ignore: Sequence[str] = ()
+    categorical: Sequence[str] = ()
+    groups: Sequence[str] = ()
+    slopes: Sequence[str] = ()
+    time: str | None = None
+    terms: Literal["smooth", "linear"] = "smooth"
+    pairs: int = 8
+    forget: float = 0.0
+    priors: Mapping[str, Any] | None = None
+    learned: tuple[Layout, Evidence] | None = field(default=None, repr=False)
+    notes: tuple[str, ...] = field(default=(), repr=False)
+    long: bool = field(default=False, repr=False)
+
+    def __post_init__(self) -> None:
+        for option in ("ignore", "categorical", "groups", "slopes"):
+            object.__setattr__(self, option, names(getattr(self, option)))
+        if self.terms not in ("smooth", "linear"):
+            raise unknown("value of terms", self.terms, ("smooth", "linear"))
+        if not (isinstance(self.pairs, int | np.integer) and self.pairs >= 0):
+            raise InputError(f"pairs is how many surfaces may be added, 0 or more, not {self.pairs!r}.")
+        if not (isinstance(self.forget, int | float) and 0 <= self.forget < 1):
+            raise InputError(f"forget is a share, at least 0 and below 1, not {self.forget!r}.")
+
+    @abstractmethod
+    def response(self, cells: pd.Series) -> np.ndarray:
+        """The target column as the model observes it."""
+
+    @abstractmethod
+    def centre_and_unit(self, y: np.ndarray) -> tuple[float, float]:
+        """The predictor's typical value and spread. Refuses a target with nothing to learn from."""
+
+    @abstractmethod
+    def model(self) -> Callable[..., None]: ...
+
+    @property
+    def layout(self) -> Layout:
+        assert self.learned is not None
+        return self.learned[0]
+
+    @property
+    def evidence(self) -> Evidence:
+        assert self.learned is not None
+        return self.learned[1]
+
+    def read(self, source: Any) -> Data:
+        return read_batches(source)
+
+    def split(self, data: Data, share: float, seed: int) -> tuple[Data, Data]:
+        name = self.time or self.target or self.usual_target
+        table = data.load(name).reset_index(drop=True) if isinstance(data, Batches) else data
+        if self.time:
+            train, test = split_by_time(table, self.time, share)
+        else:
+            train, test = split_at_random(
+                table, share, seed, None if self.family.noisy else self.observed(table)
+            )
+        return (data.take(train.index), data.take(test.index)) if isinstance(data, Batches) else (train, test)
+
+    def encode(self, data: Data) -> Problem:
+        table = sample(data, PILOT_ROWS)
+        encoder, groups, slopes = self._features(table)
+        rows, y = encoder.encode(table), self.observed(table)
+        smooth = self.terms == "smooth"
+        curves = pilot.smooth_curves(encoder, rows) if smooth else ()
+        layout = Layout(
+            encoder, curves, pilot.level_effects(encoder, groups, slopes), *self.centre_and_unit(y)
+        )
+        learned = pilot.fit_pilot(layout, rows, y, self.family, self.pairs if curves else 0)
+        scenario = replace(
+            self, learned=learned, notes=pilot.notes(encoder, rows), long=len(data) > len(table)
+        )
+        if not scenario.long:
+            return scenario._problem(table)
+        if self.priors:
+            scenario._problem(
+                table.iloc[:FEWEST_ROWS]
+            )  # refuses a prior that fits no site, before the long pass
+        scenario = scenario._absorb(Evidence.none(*learned), data)
+        width = sum(len(curve.loadings) for curve in scenario.layout.curves) + table.shape[1]
+        if not isinstance(data, Batches) and len(data) * width <= MOST_CELLS:
+            return scenario._problem(data)
+        problem = Problem(too_long, len(data))
+        problem.scenario, problem.data = scenario, data
+        return problem
+
+    def default_method(self) -> Method | None:
+        return Online() if self.long else None
+
+    def identified(self, draws: Sites) -> Sites:
+        """Slopes and effects under their columns' names, in place of the sites that they are made from."""
+        named = {
+            site: values for site, values in draws.items() if site != "beta" and not site.endswith(".raw")
+        }
+        count = len(self.layout.spreads)
+        gaps = {
+            f"{self.layout.encoder.numbers[j].name}.empty": count + i for i, j in enumerate(self.layout.gaps)
+        }
+        return named | {name: draws["beta"][..., position] for name, position in gaps.items()}
+
+    def review(self, posterior: Posterior) -> Diagnostics:
+        return Diagnostics(notes=self.notes)
+
+    def update(self, fit: Fit, data: Data, context: Context) -> Fit:
+        began = perf_counter()
+        kept = replace(self.evidence.weighted(1 - self.forget), rows=self.evidence.rows * (1 - self.forget))
+        scenario = self._absorb(kept, data)
+        outcome = scenario.filtered()
+        diagnostics = outcome.diagnostics + scenario.review(outcome.posterior)
+        return type(fit)(
+            outcome.posterior, diagnostics, Online(), scenario, None, context, perf_counter() - began
+        )
+
+    def filtered(self) -> Outcome:
+        """The Gaussian posterior of all the rows seen so far."""
+        given = arguments.matched(self.priors, self.layout)
+        prior = Prior(
+            self.layout, tuned(self.layout, self.evidence, given) if given else self.evidence, given
+        )
+        return Outcome(Belief.from_evidence(prior, self.family.noisy), review_gaussian(prior))
+
+    def explain(self, posterior: Posterior, data: Data, level: float) -> pd.DataFrame:
+        """Each term's share of each row's predictor (log amount or log odds), indexed by row and term."""
+        belief, layout = self.belief(posterior), self.layout
+        return pd.concat(
+            explanation.shares(belief, layout, layout.encoder.encode(table), table.index, level)
+            for table in in_order(data, _BATCH_ROWS)
+        )
+
+    def effect_curves(self, posterior: Posterior, level: float = 0.9) -> dict[str, pd.DataFrame]:
+        """By term, its mean, sd, lower and upper over its column's own values, or over a pair's."""
+        return explanation.effect_curves(self.belief(posterior), self.layout, level)
+
+    def belief(self, posterior: Posterior) -> Belief:
+        return Belief.of(posterior, self.layout, self.evidence.scales)
+
+    def predictor(self, posterior: Posterior, data: Data) -> tuple[pd.Index, np.ndarray, np.ndarray]:
+        """The rows' index, and the mean and sd of each one's predictor."""
+        belief, indexes, parts = self.belief(posterior), [], []
+        for table in in_order(data, _BATCH_ROWS):
+            indexes.append(table.index)
+            parts.append(belief.predictor(self.layout, self.layout.encoder.encode(table)))
+        mean, sd = np.hstack(parts)
+        return indexes[0].append(indexes[1:]) if indexes[1:] else indexes[0], mean, sd
+
+    def observed(self, data: Data) -> np.ndarray:
+        name = self.target or self.usual_target
+        return self.response(column(data.load(name) if isinstance(data, Batches) else data, name))
+
+    def _features(self, table: pd.DataFrame) -> tuple[Encoder, list[str], list[str]]:
+        """The encoder, and the exact names of the groups and slopes."""
+        try:
+            target = find_column(table, self.target or self.usual_target)
+        except InputError as error:
+            raise InputError(f"Name the column to predict with target=. {error}") from None
+        if len(table) < FEWEST_ROWS:
+            raise InputError(
+                f"A regression needs at least {FEWEST_ROWS} rows, and the table has {len(table)}."
+            )
+        ignore = [target, *self.ignore, *([self.time] if self.time else [])]
+        encoder = Encoder.learn(table, ignore, [*self.categorical, *self.groups])
+        if len(encoder.numbers) > MOST_NUMBERS:
+            raise InputError(
+                f"There are {len(encoder.numbers):,} columns of numbers; the limit is {MOST_NUMBERS:,}. "
+                "Ignore some, or use gene_expression, which is made for wide tables."
+            )
+        groups, slopes = (
+            [str(find_column(table, name)) for name in dict.fromkeys(each)]
+            for each in (self.groups, self.slopes)
+        )
+        if slopes and not groups:
+            raise InputError("slopes differ from group to group, so name the groups' column with groups=.")
+        for kind, wanted, known in (
+            ("group", groups, encoder.categories),
+            ("numeric feature", slopes, encoder.numbers),
+        ):
+            if absent := sorted(set(wanted) - {each.name for each in known}):
+                raise unknown(kind, absent[0], (each.name for each in known))
+        return encoder, groups, slopes
+
+    def _problem(self, table: pd.DataFrame) -> Problem:
+        design = arguments.design(Prior(self.layout, self.evidence), self.layout.encoder.encode(table))
+        return Problem.of(self, table, self.model(), design, torch.tensor(self.observed(table)))
+
+    def _absorb(self, evidence: Evidence, data: Data) -> Self:
+        """This scenario with `evidence` and then `data` learned, its new levels included."""
+        layout, given = self.layout, arguments.matched(self.priors, self.layout)
+        for table in self._batches(data):
+            encoder, rows = layout.encoder.grow(table)
+            layout = replace(layout, encoder=encoder)
+            prior = Prior(layout, evidence.grown(layout, given), given)
+            evidence = tuned(
+                layout, absorb(prior, rows, self.observed(table), self.family)[0], given, steps=3
+            )
+        return replace(self, learned=(layout, evidence))
+
+    def _batches(self, data: Data) -> Iterator[pd.DataFrame]:
+        """In random order, since a Gaussian that has seen only one kind of row misjudges the next."""
+        return shuffled(data, min(_BATCH_ROWS, _BATCH_CELLS // len(self.evidence.information)))

@@ -1,0 +1,1 @@
+"""Retention: a rate from counts, with cohorts partly pooled."""

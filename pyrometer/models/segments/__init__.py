@@ -1,0 +1,1 @@
+"""Customer segments: a Gaussian mixture with a discrete latent for each customer."""
