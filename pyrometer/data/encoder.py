@@ -119,11 +119,11 @@ class Encoded:
 @stored("encoder")
 @dataclass(frozen=True)
 class Encoder:
-    """`left_out` maps each column that carries no information to the reason."""
+    """`remarks` says, by column, what was done with it that the user may not expect."""
 
     numbers: tuple[Number, ...]
     categories: tuple[Category, ...]
-    left_out: dict[str, str]
+    remarks: dict[str, str]
 
     @classmethod
     def learn(
@@ -132,23 +132,27 @@ class Encoder:
         """Every column not in `ignore` is a feature, of the kind that most of its cells show."""
         ignored = {columns.find_column(table, name) for name in columns.names(ignore)}
         declared = {columns.find_column(table, name) for name in columns.names(categorical)}
-        numbers, categories, left_out = [], [], {}
+        numbers, categories, remarks = [], [], {}
         for label in (label for label in table.columns if label not in ignored):
             name = str(label)
             kind = "category" if label in declared else columns.kind_of(table[label])
             if kind == "empty":
-                left_out[name] = "it is empty"
+                remarks[name] = "is left out: it is empty"
             elif kind == "category":
                 category, _ = Category(name).grow(table)
                 if label not in declared and len(category.levels) > max(_MOSTLY_DISTINCT * len(table), 20):
-                    left_out[name] = "nearly every row has its own text, as with an id"
+                    remarks[name] = "is left out: nearly every row has its own text, as with an id"
                 else:
                     categories.append(category)
+                    if label not in declared and any(re.fullmatch(r"0\d+", each) for each in category.levels):
+                        remarks[name] = "is read as categories, since some of its numbers start with 0"
             elif number := _standardised(name, kind, table):
                 numbers.append(number)
+                if re.search(r"(?i:(^|[ _.])id$)|[a-z]I[dD]$", name):
+                    remarks[name] = "is used as a number. If it only names the rows, ignore it"
             else:
-                left_out[name] = "it is the same in every row"
-        return cls(tuple(numbers), tuple(categories), left_out)
+                remarks[name] = "is left out: it is the same in every row"
+        return cls(tuple(numbers), tuple(categories), remarks)
 
     def encode(self, table: pd.DataFrame) -> Encoded:
         """Finds columns by name, so they may come in any order and among others."""
@@ -161,14 +165,7 @@ class Encoder:
         return encoder, self._encoded(table, [codes for _, codes in grown])
 
     def notes(self) -> tuple[str, ...]:
-        """What was done with a column that the user may not expect."""
-        found = [f"Column {name} is left out: {reason}." for name, reason in self.left_out.items()]
-        found += [
-            f"Column {number.name} is used as a number. If it only names the rows, ignore it."
-            for number in self.numbers
-            if re.search(r"(?i:(^|[ _.])id$)|[a-z]I[dD]$", number.name)
-        ]
-        return tuple(found)
+        return tuple(f"Column {name} {remark}." for name, remark in self.remarks.items())
 
     def blank(self, rows: int) -> Encoded:
         """Rows with every number empty and every level unseen."""

@@ -67,7 +67,10 @@ def write_table(table: pd.DataFrame, path: str | os.PathLike[str]) -> None:
     suffixes = [suffix.lower() for suffix in Path(path).suffixes] or [""]
     with atomic(path) as temporary:
         if suffixes[-1] in PARQUET:
-            table.to_parquet(temporary, index=False)
+            try:
+                table.to_parquet(temporary, index=False)
+            except pa.ArrowException as error:
+                raise InputError(f"Cannot write {path}: {error}. Give each column one type.") from error
         elif suffixes[-1] == ".xlsx":
             _write_excel(table, temporary)
         else:
@@ -86,7 +89,7 @@ def reading(what: object) -> Iterator[None]:
         raise InputError(f"Cannot read {what}: {getattr(error, 'strerror', None) or error}") from error
 
 
-def _check_bytes(size: int, most: int = MOST_BYTES) -> None:
+def _check_bytes(size: int, most: int) -> None:
     if size > most:
         raise InputError(
             f"it unpacks to more than {most / 2**30:g} GiB, the limit for its format. Use a part of it."
@@ -113,10 +116,10 @@ def _read_text(path: Path) -> pd.DataFrame:
     import chardet
     import clevercsv
 
-    _check_bytes(path.stat().st_size)
+    _check_bytes(path.stat().st_size, MOST_BYTES)
     with _OPENERS.get(path.suffix.lower(), lambda path: path.open("rb"))(path) as file:
         raw = file.read(MOST_BYTES + 1)
-    _check_bytes(len(raw))
+    _check_bytes(len(raw), MOST_BYTES)
     encoding = chardet.detect(raw or b" ", max_bytes=len(raw) + 1, include_encodings=_ENCODINGS)["encoding"]
     if encoding is None:
         raise InputError("it is not text. Save it as CSV, Parquet (.parquet) or Excel (.xlsx).")
@@ -153,7 +156,7 @@ def _read_excel(path: Path) -> pd.DataFrame:
     import openpyxl
 
     with zipfile.ZipFile(path) as archive:
-        _check_bytes(sum(member.file_size for member in archive.infolist()))
+        _check_bytes(sum(member.file_size for member in archive.infolist()), MOST_BYTES)
     with path.open("rb") as stream:
         try:
             sheets = openpyxl.load_workbook(stream, read_only=True, data_only=True).worksheets

@@ -19,9 +19,9 @@ def triage(
     budget: float = 0.1,
     level: float = 0.9,
 ) -> pd.DataFrame:
-    """A decision for each row, from the costs of approving a defaulter and of declining a good payer.
+    """A decision for each row, from the costs of approving a defaulter and of declining a payer.
 
-    Approval costs less where the probability of default is below cost_decline / (cost_default + cost_decline).
+    Approval is cheaper where the chance of default is below cost_decline / (cost_default + cost_decline).
     The `budget`, a share of the rows, goes to review: those for whom settling the model's doubt about the
     probability would save the most (the expected value of perfect information; Howard 1966).
 
