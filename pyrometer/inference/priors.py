@@ -11,6 +11,7 @@ from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 
 from pyrometer.errors import InputError, unknown
+from pyrometer.guides.survey import is_discrete
 
 
 class WithPriors:
@@ -25,7 +26,7 @@ class WithPriors:
 
     def check(self, *args: Any, **kwargs: Any) -> None:
         """Refuse a name that is no latent site of the model, and a prior that does not fit its site."""
-        with torch.random.fork_rng(), InitMessenger(init_to_feasible):
+        with torch.random.fork_rng(), InitMessenger(_any_value):
             sites = poutine.trace(self).get_trace(*args, **kwargs).nodes
         latent = [
             name
@@ -35,6 +36,10 @@ class WithPriors:
         for name in self.priors:
             if name not in latent:
                 raise unknown("prior site", name, latent)
+
+
+def _any_value(site: dict[str, Any]) -> Any:
+    return site["fn"].sample() if is_discrete(site["fn"]) else init_to_feasible(site)
 
 
 class _Replace(Messenger):

@@ -50,6 +50,10 @@ class Chains(Protocol):
         """The checks that are particular to this sampler."""
         return Diagnostics()
 
+    def retuned(self, kept: Record) -> bool:
+        """Change the settings if these draws show them to be wrong. If it does, the draws are dropped."""
+        return False
+
     def exhausted(self) -> bool:
         """Whether the work done so far rules out a longer run, whatever the number of draws."""
         return False
@@ -85,7 +89,9 @@ class Sampler(ABC):
         """Spread the chains out and warm them up."""
 
     def run(self, problem: Problem, context: Context) -> Outcome:
-        chains = self.start(problem, context)
+        return self.draw(self.start(problem, context), problem, context)
+
+    def draw(self, chains: Chains, problem: Problem, context: Context) -> Outcome:
         ess = self.ess if self.ess is not None else FEWEST_EFFECTIVE if self.draws else 1000
         most = self.draws or self.max_draws or chains.plan.max_draws
         goal = self.draws or min(chains.plan.draws, most)
@@ -93,6 +99,9 @@ class Sampler(ABC):
         while True:
             finished = self._extend(chains, records, goal, context)
             kept = {name: torch.stack([record[name] for record in records], 1) for name in records[0]}
+            if finished and chains.retuned(kept):
+                records.clear()
+                continue
             sites = chains.sites(kept)
             mixed = review_mixing(mixing(identified(problem, sites)), ess, self.r_hat)
             size = sum(values.size for values in sites.values()) / len(records)
@@ -108,7 +117,7 @@ class Sampler(ABC):
         """Draw until there are `goal` records. False if Ctrl-C came first."""
         try:
             with context.bar(f"{type(self).__name__} draws", goal - len(records)) as bar:
-                while len(records) < goal:
+                while len(records) < goal and (self.draws or len(records) < 50 or not chains.exhausted()):
                     for _ in range(self.thin or chains.plan.thin):
                         record = chains.step()
                     records.append(record)

@@ -29,10 +29,11 @@ class Batched:
 
     `engine` is the fastest tier to try: "auto", "traced" or "plain". After the first call `tier` is the one in
     use, `reason` says why not a faster one, and `work` is roughly the arithmetic in one chain's call.
+    `trusted` skips the check, for pyrometer's own fixed functions, which the tests compare across tiers.
     """
 
-    def __init__(self, fn: Callable[..., Any], engine: str = "auto") -> None:
-        self.fn, self.engine = fn, engine
+    def __init__(self, fn: Callable[..., Any], engine: str = "auto", trusted: bool = False) -> None:
+        self.fn, self.engine, self.trusted = fn, engine, trusted
         self.tier, self.reason, self.work = "plain", "", 0
         self._program: Program | None = None
         self._noise: dict[int, Iterator[tuple[Tensor, Tensor]]] = {}
@@ -99,13 +100,15 @@ class Batched:
         return self._plain
 
     def _fastest(self, graph: Graph, flats: list[Tensor], chains: int) -> Program:
+        compiled = self._compile(graph, flats[0].device, chains)
+        if compiled and self.trusted:
+            return self._use(compiled)
         probes = min(chains, _PROBES)
         last = [flat[:, chains - probes :].contiguous() if flat.ndim == 2 else flat for flat in flats]
         wanted = self._plain(last, probes)
         dtypes = {output.buffer.dtype for call in graph.calls for output in call.outputs}
         tolerance = _TOLERANCE[torch.float32 if torch.float32 in dtypes else torch.float64]
         self.work = sum(output.numel for call in graph.calls for output in call.outputs)
-        compiled = self._compile(graph, flats[0].device, chains)
         if compiled and self._agree(compiled(last, probes), wanted, tolerance):
             return self._use(compiled)
         traced = Traced(graph)

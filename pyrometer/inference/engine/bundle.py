@@ -77,6 +77,22 @@ class Bundle:
     def unpack(self) -> Any:
         return self.layout.unpack(self.flat.t())
 
+    def head(self, layout: Layout) -> "Bundle":
+        """Its first fields, which must be those of `layout`. Nothing is copied."""
+        return Bundle(layout, self.flat[: layout.size])
+
+    def copies(self, *names: str) -> dict[str, Tensor]:
+        """Scalar or vector fields as float64, apart from its storage, so that it may be freed."""
+        fields = [self.layout.fields[name] for name in names]
+        return {
+            name: (self.flat[span].t() if shape else self.flat[span.start]).clone()
+            for name, (span, shape, _) in zip(names, fields, strict=True)
+        }
+
+    def every(self, name: str) -> bool:
+        """Whether a scalar flag is set for every chain."""
+        return all(self.flat[self.layout.fields[name][0].start].tolist())
+
     def __getattr__(self, name: str) -> Tensor:
         if name in self.__slots__ or name not in self.layout.fields:
             raise AttributeError(name)

@@ -1,0 +1,136 @@
+"""The log joint density of a model's trace, with enumerated discrete sites summed out or weighted."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import pyro.distributions as dist
+import torch
+from opt_einsum import get_symbol
+from pyro.distributions.util import scale_and_mask
+from pyro.ops.contract import einsum as plated_einsum
+from pyro.poutine.util import site_is_subsample
+from torch import Tensor
+
+from pyrometer.errors import Unsupported
+
+Site = dict[str, Any]
+_IMPOSSIBLE = -1e3  # stands for log 0 under a relaxed weight, which is never exactly 0
+
+
+def sample_sites(trace: Any) -> Iterator[Site]:
+    for site in trace.nodes.values():
+        if (
+            site["type"] == "sample"
+            and not site_is_subsample(site)
+            and not site["infer"].get("_deterministic")
+        ):
+            yield site
+
+
+def log_prob(site: Site) -> Tensor:
+    """The site's scaled and masked log density, element by element."""
+    fn, value = site["fn"], site["value"]
+    masked = site["mask"] is not None or isinstance(fn, dist.MaskedDistribution)
+    if masked and site["is_observed"] and isinstance(value, Tensor) and not value.requires_grad:
+        value = _filled(value, site["mask"] if site["mask"] is not None else fn._mask, fn.event_dim)
+    density = fn.log_prob(value, *site["args"], **site["kwargs"])
+    if site["infer"].get("moving_support"):  # outside its support, a density's formula can still be finite
+        density = torch.where(fn.support.check(value), density, -torch.inf)
+    return scale_and_mask(density, site["scale"], site["mask"])
+
+
+def _filled(value: Tensor, mask: Tensor | bool, event_dim: int) -> Tensor:
+    """Masked-out NaNs replaced by another observation: masking a NaN's density leaves its gradient NaN."""
+    if not value.is_floating_point() or not value.numel():
+        return value
+    unused = ~torch.as_tensor(mask, device=value.device)[(..., *[None] * event_dim)]
+    return torch.where(value.isnan() & unused, value.nanmedian(), value)
+
+
+class Factor(NamedTuple):
+    """A log density with one symbol a dimension: first discrete sites', then plates'."""
+
+    table: Tensor
+    variables: str
+    plates: str
+
+
+class Joint:
+    """A trace's log density: `rest` is free of enumerated sites, and `factors` depend on them."""
+
+    def __init__(self, trace: Any) -> None:
+        self.symbols: dict[Any, str] = {}
+        self.discrete: dict[str, Site] = {}
+        self.factors: list[Factor] = []
+        terms = []
+        for site in sample_sites(trace):
+            if "_enumerate_dim" in site["infer"]:
+                self.discrete[site["name"]] = site
+            factor = self._factor(site, log_prob(site))
+            if factor.variables:
+                self.factors.append(factor)
+            else:
+                terms.append(factor.table.double().sum())
+        self.rest = torch.stack(terms).sum() if terms else torch.zeros((), dtype=torch.float64)
+
+    def _symbol(self, key: Any) -> str:
+        return self.symbols.setdefault(key, get_symbol(len(self.symbols)))
+
+    def _factor(self, site: Site, table: Tensor) -> Factor:
+        ids = site["infer"].get("_dim_to_id", {})
+        variables = [dim for dim in range(-table.ndim, 0) if dim in ids and table.shape[dim] > 1]
+        if not variables:
+            return Factor(table, "", "")
+        frames = _frames(site)
+        kept = variables + [frame.dim for frame in frames]
+        others = [dim for dim in range(-table.ndim, 0) if dim not in kept]
+        table = table.sum(others) if others else table
+        return Factor(
+            table.expand(*table.shape[: len(variables)], *(frame.size for frame in frames)).double(),
+            "".join(self._symbol(ids[dim]) for dim in variables),
+            "".join(self._symbol(frame.name) for frame in frames),
+        )
+
+    def summed(self) -> Tensor:
+        """log Σ exp over every value of the enumerated sites, by variable elimination."""
+        if not self.factors:
+            return self.rest
+        # A mini-batch's scale belongs outside the sum: log Σ p(z)ˢ is not s log Σ p(z).
+        scales = {float(torch.as_tensor(site["scale"]).max()) for site in self.discrete.values()}
+        if len(scales) > 1:
+            raise Unsupported("Discrete sites with different scales cannot be summed out: use all the rows.")
+        scale, tables = scales.pop(), dict[str, Tensor]()
+        for table, variables, plates in self.factors:
+            tables[variables + plates] = tables.get(variables + plates, 0) + table / scale
+        plates = "".join(factor.plates for factor in self.factors)
+        equation = ",".join(tables) + "->"
+        [total] = plated_einsum(
+            equation, *tables.values(), plates=plates, backend="pyro.ops.einsum.torch_log"
+        )
+        return self.rest + scale * total
+
+    def weighted(self, weights: Mapping[str, Tensor]) -> Tensor:
+        """The mean log density when each enumerated site takes its values with weights (*batch, values)."""
+        operands = {}
+        for name, site in self.discrete.items():
+            frames = _frames(site)
+            variable = self._symbol(site["infer"]["_dim_to_id"][site["infer"]["_enumerate_dim"]])
+            weight = weights[name].reshape(*(frame.size for frame in frames), -1).double()
+            operands[variable] = (weight, "".join(self._symbol(frame.name) for frame in frames) + variable)
+        total = self.rest
+        for table, variables, plates in self.factors:
+            table, symbols = torch.where(table > -torch.inf, table, _IMPOSSIBLE), variables + plates
+            for variable in variables:
+                weight, own = operands[variable]
+                if not set(own) <= set(symbols):
+                    raise ValueError("a site outside a plate depends on a discrete site inside it")
+                order = sorted(range(len(own)), key=lambda dim: symbols.index(own[dim]))
+                shape = [n if symbol in own else 1 for symbol, n in zip(symbols, table.shape, strict=True)]
+                table, symbols = (table * weight.permute(order).reshape(shape)).sum(0), symbols[1:]
+            total = total + table.sum()
+        return total
+
+
+def _frames(site: Site) -> list[Any]:
+    frames = [frame for frame in site["cond_indep_stack"] if frame.vectorized and frame.size > 1]
+    return sorted(frames, key=lambda frame: frame.dim)

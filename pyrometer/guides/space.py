@@ -1,0 +1,214 @@
+"""A model as a density over one flat unconstrained vector."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from pyro import poutine
+from pyro.infer import infer_discrete
+from pyro.poutine.messenger import Messenger
+from torch import Tensor
+from torch.distributions import biject_to
+from torch.utils._pytree import tree_leaves
+
+from pyrometer.errors import Unsupported
+from pyrometer.guides.joint import Joint, Site
+from pyrometer.guides.plates import rows
+from pyrometer.guides.survey import Latent, survey, unwrapped
+
+
+class Space:
+    """The continuous latents of `model(*args, **kwargs)`, end to end, on all of its rows.
+
+    Each site is mapped to its support as the model runs, so a support may depend on other latents. Discrete
+    sites that are given no value are summed out.
+    """
+
+    def __init__(self, model: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        self.model, self.args, self.kwargs = model, args, kwargs
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        self.device = tensors[0].device if tensors else torch.get_default_device()
+        double = any(tensor.dtype == torch.float64 for tensor in tensors)
+        with poutine.block(), rows() as self.plates:
+            self.found = survey(self.call, double, self.device)
+        self.latents, self.discrete = self.found.latents, self.found.discrete
+        self.spans: dict[str, slice] = {}
+        self.size = 0
+        for name, latent in self.latents.items():
+            self.spans[name] = slice(self.size, self.size + latent.shape.numel())
+            self.size += latent.shape.numel()
+
+    def call(self) -> Any:
+        return self.model(*self.args, **self.kwargs)
+
+    def flat(self, field: Callable[[Latent], Tensor]) -> Tensor:
+        """A tensor for each latent, end to end."""
+        parts = [field(latent).expand(latent.shape).flatten() for latent in self.latents.values()]
+        return torch.cat([torch.empty(0, dtype=torch.float64, device=self.device), *parts])
+
+    def part(self, flat: Tensor, name: str) -> Tensor:
+        return flat[self.spans[name]].reshape(self.latents[name].shape).to(self.latents[name].dtype)
+
+    def trace(self, placed: Messenger | None = None, run: Callable[[], Any] | None = None) -> Any:
+        """A run of the model under `placed`, with each discrete site that has no value enumerated."""
+        with poutine.trace() as tracer, self.enumeration(), placed or Messenger():
+            (run or self.call)()
+        return tracer.trace
+
+    def enumeration(self) -> Messenger:
+        return _Enumerate(self) if self.discrete else _Mark(self)
+
+    def log_density(self, placed: "Placed", batches: Mapping[str, Tensor] | None = None) -> Tensor:
+        """The log density at `placed`'s vector, with the Jacobian of its map to the sites."""
+        with rows(batches):
+            return Joint(self.trace(placed)).summed() + placed.log_jacobian
+
+    def constrain(self, flat: Tensor, centring: Tensor | None = None) -> "Placed":
+        """The sites' values and the log Jacobian. The model runs only if a map depends on it."""
+        placed = Placed(self, flat, centring)
+        if centring is None and all(latent.transform is not None for latent in self.latents.values()):
+            for name, latent in self.latents.items():
+                placed.map(name, latent.transform, self.part(flat, name))
+        else:
+            with poutine.block(), rows(), self.enumeration(), placed:
+                self.call()
+        return placed
+
+    def unconstrain(self, values: Mapping[str, Tensor]) -> Tensor:
+        """The vector at which the continuous sites take `values`."""
+        transforms = {name: latent.transform for name, latent in self.latents.items()}
+        if None in transforms.values():
+            with poutine.block(), rows():
+                sites = self.trace(poutine.condition(data=dict(values))).nodes
+            transforms = {name: biject_to(sites[name]["fn"].support) for name in transforms}
+        return torch.cat(
+            [transform.inv(values[name]).flatten().double() for name, transform in transforms.items()]
+        )  # type: ignore[union-attr]
+
+    def complete(self, values: Mapping[str, Tensor], wanted: list[str]) -> dict[str, Tensor]:
+        """`values`, with the `wanted` deterministic sites, and the missing discrete ones drawn given the rest."""
+        missing = [name for name in self.discrete if name not in values]
+        if not missing and not wanted:
+            return dict(values)
+        run = poutine.condition(self.call, data=dict(values))
+        if missing:
+            marked = poutine.infer_config(run, lambda site: _PARALLEL if site["name"] in missing else {})
+            run = infer_discrete(marked, first_available_dim=-1 - self.found.batch_dims)
+        with poutine.block(), rows():
+            sites = poutine.trace(run).get_trace().nodes
+        shapes = {name: self.discrete[name]["value"].shape for name in missing}
+        shapes |= {name: self.found.deterministic[name] for name in wanted}
+        return dict(values) | {name: sites[name]["value"].reshape(shape) for name, shape in shapes.items()}
+
+    def require_enumerable(self, instead: str) -> None:
+        """Refuse a model whose discrete sites cannot be summed out, or would be summed out wrongly."""
+        if not self.discrete:
+            return
+        try:
+            weights = {name: _one_hot(site) for name, site in self.discrete.items()}
+            flat = self.flat(lambda latent: latent.centre + latent.spread * torch.rand_like(latent.centre))
+            given = {name: site["value"] for name, site in self.discrete.items()}
+            with poutine.block(), rows():
+                direct = Joint(self.trace(Placed(self, flat, given=given))).summed()
+                joint = Joint(self.trace(Placed(self, flat)))
+            joint.summed()
+            if direct.isfinite() and not torch.isclose(joint.weighted(weights), direct, rtol=1e-4, atol=1e-4):
+                raise ValueError("the model's density changes when they gain a dimension on the left")
+        except (ValueError, RuntimeError, IndexError, NotImplementedError) as error:
+            raise Unsupported(
+                f"The discrete sites {', '.join(list(self.discrete)[:5])} cannot be summed out: {error}. Put each in "
+                f"plates and index from the right (pyro.ops.indexing.Vindex), or use {instead}."
+            ) from error
+
+
+def _one_hot(site: Site) -> Tensor:
+    fn = site["fn"]
+    if not fn.has_enumerate_support:
+        raise ValueError(f"{site['name']!r} has no finite list of values")
+    plates = {frame.dim for frame in site["cond_indep_stack"] if frame.vectorized}
+    if any(n > 1 and dim not in plates for dim, n in enumerate(fn.batch_shape, -len(fn.batch_shape))):
+        raise ValueError(f"{site['name']!r} has a dimension that no plate declares")
+    support = fn.enumerate_support(expand=True)
+    matches = (support == site["value"]).reshape(len(support), *fn.batch_shape, -1).all(-1)
+    return F.one_hot(matches.long().argmax(0), len(support))
+
+
+_PARALLEL = {"enumerate": "parallel", "expand": False}
+
+
+class _Mark(Messenger):
+    def __init__(self, space: Space) -> None:
+        super().__init__()
+        self.space = space
+
+    def _pyro_sample(self, site: Site) -> None:
+        if site["name"] in self.space.found.moving:
+            site["infer"] = site["infer"] | {"moving_support": True}
+        if site["name"] in self.space.discrete:
+            site["infer"] = site["infer"] | (_PARALLEL if site["value"] is None else {"enumerate": None})
+
+
+class _Enumerate(poutine.enum_messenger.EnumMessenger):
+    def __init__(self, space: Space) -> None:
+        super().__init__(first_available_dim=-1 - space.found.batch_dims)
+        self.mark = _Mark(space)
+
+    def _pyro_sample(self, site: Site) -> None:
+        self.mark._pyro_sample(site)
+        super()._pyro_sample(site)
+
+
+class Placed(Messenger):
+    """Gives each continuous site its value from `flat`, and any other site its value from `given`.
+
+    `centring` holds a weight c for each element of the hierarchical sites, whose coordinate u then stands for
+    loc + scale¹⁻ᶜ (u - c loc): centred at 1, non-centred at 0 (Gorinova, Moore and Hoffman 2020).
+    """
+
+    def __init__(
+        self,
+        space: Space,
+        flat: Tensor,
+        centring: Tensor | None = None,
+        given: Mapping[str, Tensor] | None = None,
+    ) -> None:
+        super().__init__()
+        self.space, self.flat, self.centring = space, flat, centring
+        self.values = dict(given or {})
+        self.log_jacobian = flat.new_zeros((), dtype=torch.float64)
+        self.locs: list[Tensor] = []
+        self.log_scales: list[Tensor] = []
+
+    def map(self, name: str, transform: Any, free: Tensor) -> None:
+        self.values[name] = value = transform(free)
+        self.log_jacobian = self.log_jacobian + transform.log_abs_det_jacobian(free, value).double().sum()
+
+    def _pyro_sample(self, site: Site) -> None:
+        name = site["name"]
+        if name in self.space.latents:
+            latent, free = self.space.latents[name], self.space.part(self.flat, name)
+            if self.centring is not None and latent.hierarchical:
+                free = self._recentred(unwrapped(site["fn"]), free, self.space.part(self.centring, name))
+            self.map(name, latent.transform or biject_to(site["fn"].support), free)
+        if name in self.values:
+            site["value"] = self.values[name]
+            for frame in site["cond_indep_stack"]:
+                if frame.vectorized and 0 < frame.size < frame.full_size:
+                    site["value"] = _subsampled(site["value"], frame, site["fn"].event_dim)
+
+    def _recentred(self, fn: Any, free: Tensor, weight: Tensor) -> Tensor:
+        loc, log_scale = fn.loc.expand(free.shape), fn.scale.log().expand(free.shape)
+        self.locs.append(loc.flatten())
+        self.log_scales.append(log_scale.flatten())
+        self.log_jacobian = self.log_jacobian + ((1 - weight) * log_scale).double().sum()
+        return loc + ((1 - weight) * log_scale).exp() * (free - weight * loc)
+
+
+def _subsampled(value: Tensor, frame: Any, event_dim: int) -> Tensor:
+    """The rows of `value` that the open plate of this frame has chosen, if it has all the plate's rows."""
+    dim = frame.dim - event_dim
+    if value.shape[dim] != frame.full_size:
+        return value
+    plate = next(each for each in poutine.runtime._PYRO_STACK if getattr(each, "name", None) == frame.name)
+    return value.index_select(dim, plate.indices.to(value.device))

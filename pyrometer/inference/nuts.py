@@ -1,0 +1,155 @@
+"""The No-U-Turn sampler, over many chains at once."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+import torch
+from arviz_stats.base import array_stats
+from torch import Tensor
+
+from pyrometer.data.records import stored
+from pyrometer.diagnostics.findings import Diagnostics, check
+from pyrometer.errors import InputError
+from pyrometer.inference.engine import Bundle
+from pyrometer.inference.method import Context
+from pyrometer.inference.metric import Metric
+from pyrometer.inference.posterior import Sites
+from pyrometer.inference.problem import Problem
+from pyrometer.inference.sampler import Chains, Plan, Record, Sampler
+from pyrometer.inference.target import Target, space_of
+from pyrometer.inference.trajectory import Transition
+from pyrometer.inference.warmup import Warmup
+
+BUDGET = 2e12  # operations, over all chains: about four minutes on two cores
+_CALL_WORK = 20_000  # what the Python around one leapfrog step costs, in operations a chain
+_ACCEPTANCES = (0.8, 0.93, 0.99)
+_MOST_DIVERGENT = 0.002
+_LEAST_BFMI = 0.3
+
+
+@stored("nuts")
+@dataclass(frozen=True, kw_only=True)
+class NUTS(Sampler):
+    """Hamiltonian Monte Carlo that chooses its own trajectory lengths, step size and mass matrix.
+
+    Discrete sites are summed out, and drawn afterwards. It breaks on separate modes, between which chains do
+    not move, and on funnels that no centring straightens; R-hat and divergences then say so.
+
+    target_accept: left out, it starts at 0.8 and rises if trajectories diverge.
+    max_depth: a trajectory has at most 2^max_depth steps.
+    reparameterize: centre or decentre each element of hierarchical sites, as its data suggests.
+    """
+
+    name: ClassVar[str] = "nuts"
+    target_accept: float | None = None
+    max_depth: int = 10
+    reparameterize: bool = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.target_accept is not None and not 0 < self.target_accept < 1:
+            raise InputError(f"target_accept must lie between 0 and 1, not {self.target_accept!r}.")
+        if self.max_depth < 1:
+            raise InputError(f"max_depth must be at least 1, not {self.max_depth!r}.")
+
+    def start(self, problem: Problem, context: Context) -> Chains:
+        target = Target(space_of(problem, context), context, recentre=self.reparameterize)
+        return NutsChains(self, target, target.spread_chains(self.chains))
+
+
+class NutsChains(Chains):
+    pace = 1
+
+    def __init__(
+        self,
+        method: NUTS,
+        target: Target,
+        state: Bundle,
+        metric: Metric | None = None,
+        budget: float = BUDGET,
+    ) -> None:
+        self.method, self.target, self.budget = method, target, budget
+        self.tier, self.reason = target.evaluate.tier, target.evaluate.reason
+        self.count = len(state.log_density)
+        self.plan = Plan(draws=max(4000 // self.count, 50), max_draws=max(64_000 // self.count, 1000))
+        self.acceptance, *self.cautious = [method.target_accept] if method.target_accept else _ACCEPTANCES
+        self.transition = Transition(target, target.point, state.flat.device)
+        self.warm = Warmup(target, self, state, metric)
+        self.warm.run(method.warmup)
+        self._fix_settings()
+
+    def _fix_settings(self) -> None:
+        self.state = self.warm.state
+        self.settings = (
+            Bundle.of(self.warm.step_size),
+            Bundle.shared(self.warm.metric),
+            self.method.max_depth,
+        )
+
+    def move(self, state: Bundle, step_size: Bundle, metric: Bundle, haste: int) -> tuple[Bundle, Tensor]:
+        # Long trajectories under a poor metric cost much and teach little.
+        depth = min(
+            self.method.max_depth, max(10 - haste - (haste > 0), 5) if haste else self.method.max_depth
+        )
+        tree = self.transition(state, step_size, metric, depth)
+        return tree, torch.where(tree.steps > 0, tree.acceptance / tree.steps, self.acceptance - 0.1)
+
+    def exhausted(self, share: float = 1) -> bool:
+        return self.transition.gradients * self.count * (self.target.work + _CALL_WORK) > share * self.budget
+
+    def step(self) -> Record:
+        self.state = self.transition(self.state, *self.settings)
+        return self.state.copies(
+            "position", "log_density", "energy", "acceptance", "steps", "diverged", "stopped"
+        )
+
+    def sites(self, kept: Record) -> Sites:
+        return self.target.sites(kept["position"])
+
+    def retuned(self, kept: Record) -> bool:
+        if kept["diverged"].mean() <= _MOST_DIVERGENT or not self.cautious or self.exhausted(0.3):
+            return False
+        self.acceptance = self.cautious.pop(0)
+        self.warm.state, self.warm.step_size = self.state, self.warm.step_size / 2
+        self.warm.tune_step(60)
+        self._fix_settings()
+        return True
+
+    def review(self, kept: Record) -> Diagnostics:
+        traces = {name: kept[name].numpy(force=True) for name in ("log_density", "energy", "steps")}
+        traces["diverging"] = kept["diverged"].numpy(force=True) > 0
+        depth_hits = int((kept["stopped"] == 0).sum())
+        figures = {
+            "depth_hits": depth_hits,
+            "acceptance": float(kept["acceptance"].sum() / kept["steps"].sum()),
+            "step_size": float(self.warm.step_size[0]),
+            "warmup": self.warm.iterations,
+            "gradients": self.transition.gradients * self.count,
+        }
+        hit = f"{depth_hits} trajectories reached the depth limit. That costs time, not accuracy."
+        found = Diagnostics(notes=(hit,) if depth_hits else (), figures=figures, traces=traces)
+        return review_energy(traces["diverging"], traces["energy"]) + found + self.target.notes
+
+
+def review_energy(diverging: np.ndarray, energy: np.ndarray | None) -> Diagnostics:
+    """The checks of any Hamiltonian sampler, on arrays shaped (chain, draw)."""
+    count = int(diverging.sum())
+    found = Diagnostics(figures={"divergences": count}) + check(
+        diverging.mean() <= _MOST_DIVERGENT,
+        f"{count} of {diverging.size} trajectories diverged, so part of the posterior may be missed. "
+        "Tighten the priors on scales, reparameterise, or raise target_accept.",
+    )
+    if energy is None or energy.shape[1] < 20:
+        return found
+    with np.errstate(divide="ignore", invalid="ignore"):
+        bfmi = array_stats.bfmi(energy)
+    return (
+        found
+        + Diagnostics(figures={"e_bfmi": float(bfmi.min())})
+        + check(
+            bfmi.mean() >= _LEAST_BFMI,
+            f"E-BFMI is {bfmi.mean():.2f}, under {_LEAST_BFMI}: the chains are slow to reach the posterior's "
+            "tails. Give heavy-tailed priors lighter tails, or reparameterise.",
+        )
+    )

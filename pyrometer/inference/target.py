@@ -1,0 +1,186 @@
+"""A problem's log density and gradient, for many chains at once."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pyrometer.diagnostics.findings import Diagnostics
+from pyrometer.errors import InputError, Unsupported
+from pyrometer.guides.joint import log_prob, sample_sites
+from pyrometer.guides.plates import rows
+from pyrometer.guides.space import Placed, Space
+from pyrometer.inference.engine import Batched, Bundle, Layout
+from pyrometer.inference.method import Context
+from pyrometer.inference.problem import Problem
+
+_LARGEST_DETERMINISTIC = 50_000  # elements; 4,000 draws of that many take 1.6 GB
+_PLAIN_WORK = 2_000_000  # what a run of a small model in plain Pyro costs, in compiled operations a chain
+
+
+class Point(NamedTuple):
+    position: Tensor
+    gradient: Tensor
+    log_density: Tensor
+
+
+class Evaluation(NamedTuple):
+    """A `Point`, then the prior location and log scale of each hierarchical element."""
+
+    position: Tensor
+    gradient: Tensor
+    log_density: Tensor
+    loc: Tensor
+    log_scale: Tensor
+
+
+def space_of(problem: Problem, context: Context) -> Space:
+    problem = problem if context.device.type == "cpu" else problem.to(context.device)
+    return Space(problem.model, *problem.args, **problem.kwargs)
+
+
+def kept_sites(space: Space) -> tuple[list[str], Diagnostics]:
+    """The deterministic sites to report, and a note on any that are too large."""
+    sizes = {name: shape.numel() for name, shape in space.found.deterministic.items()}
+    notes = [
+        f"The deterministic site {name!r} is left out of the draws for its size. fit.predict gives it."
+        for name, size in sizes.items()
+        if size > _LARGEST_DETERMINISTIC
+    ]
+    return [name for name, size in sizes.items() if size <= _LARGEST_DETERMINISTIC], Diagnostics(
+        notes=tuple(notes)
+    )
+
+
+def in_blocks(fn: Batched, flat: Tensor) -> dict[str, Tensor]:
+    """`fn` on each row of `flat`, a few hundred at a time."""
+    block = max(8, min(512, 4_000_000 // max(flat.shape[1], 1) // 8 * 8))
+    results = [fn(part) for part in flat.split(block)]
+    return {
+        name: torch.cat([each.layout.field(each.flat.t(), name) for each in results])
+        for name in results[0].layout.fields
+    }
+
+
+class Target:
+    """The density over a `Space`'s flat vector, with discrete sites summed out.
+
+    With `recentre`, hierarchical sites are held in partly centred coordinates, whose weights `centring` a
+    sampler may change between calls.
+    """
+
+    def __init__(self, space: Space, context: Context, recentre: bool = False) -> None:
+        if not space.size:
+            raise Unsupported(
+                "The model has no continuous latent site. "
+                + ("Use exact or gibbs." if space.discrete else "There is nothing to infer.")
+            )
+        space.require_enumerable(instead="gibbs")
+        self.space, self.size, self.context = space, space.size, context
+        hierarchical = space.flat(lambda latent: torch.tensor(latent.hierarchical, device=space.device))
+        self.hierarchical = hierarchical.nonzero()[:, 0][: None if recentre and not space.discrete else 0]
+        self.centring = Bundle.shared(torch.ones_like(hierarchical))
+        self.evaluate = Batched(self._evaluate, context.engine)
+        self._sites = Batched(self._sites_at, context.engine)
+        self._wanted, self.notes = kept_sites(space)
+        self.point = Layout.of(Point(hierarchical, hierarchical, hierarchical[0]))
+
+    def __call__(self, position: Tensor | Bundle) -> Bundle:
+        """An `Evaluation` for each chain."""
+        return self.evaluate(position, self.centring)
+
+    @property
+    def work(self) -> int:
+        """Roughly what one chain's gradient costs."""
+        return self.evaluate.work + (0 if self.evaluate.tier == "compiled" else _PLAIN_WORK)
+
+    def _weights(self, centring: Tensor) -> Tensor | None:
+        return centring if len(self.hierarchical) else None
+
+    def _evaluate(self, position: Tensor, centring: Tensor) -> Evaluation:
+        flat = position.detach().requires_grad_()
+        placed = Placed(self.space, flat, self._weights(centring))
+        try:
+            with torch.enable_grad():
+                log_density = self.space.log_density(placed)
+            [gradient] = torch.autograd.grad(log_density, flat, materialize_grads=True)
+        except torch.linalg.LinAlgError:
+            nothing = torch.full_like(position, torch.nan)
+            return Evaluation(position, nothing, nothing[0], *[nothing[self.hierarchical]] * 2)
+        frames = (torch.cat([flat[:0], *parts]) for parts in (placed.locs, placed.log_scales))
+        return Evaluation(position, gradient, log_density, *frames)
+
+    def starts(self, chains: int, width: float = 2) -> Bundle:
+        """Evaluations at spread-out points where the density and its gradient are finite."""
+        centre = self.space.flat(lambda latent: latent.centre)
+        spread = self.space.flat(lambda latent: latent.spread)
+
+        def scattered(reach: float) -> Tensor:
+            return centre + reach * spread * (
+                2 * torch.rand(chains, self.size, dtype=torch.float64, device=centre.device) - 1
+            )
+
+        position = scattered(width)
+        for attempt in range(60):
+            found = self(position)
+            good = found.log_density.isfinite() & found.gradient.isfinite().all(1)
+            if good.all():
+                return found
+            # Alternately nearer the centre, where nothing overflows, and further out, past any hard bound.
+            position = torch.where(
+                good[:, None], position, scattered(width * 1.1 ** (attempt * (-1) ** attempt))
+            )
+        if not good.any():
+            raise InputError(self._why_not_finite(scattered(width / 4)[0]))
+        return self(position[good][torch.arange(chains) % int(good.sum())])
+
+    def spread_chains(self, chains: int | None) -> Bundle:
+        """Starts for this many chains; or, given None, for as many as suit the device and the tier."""
+        found = self.starts(chains or (256 if self.space.device.type == "cuda" else 8))
+        return self(found.position[:4]) if chains is None and self.evaluate.tier == "plain" else found
+
+    def _why_not_finite(self, position: Tensor) -> str:
+        with rows():
+            trace = self.space.trace(Placed(self.space, position))
+        for site in sample_sites(trace):
+            total = log_prob(site).sum().item()
+            if not np.isfinite(total):
+                return (
+                    f"The log density is not finite at any starting point: site {site['name']!r} gives {total}. "
+                    "Look for empty or infinite values in its inputs, and for parameters out of range."
+                )
+        return (
+            "The gradient of the log density is not finite at any starting point. Look for a square root or "
+            "logarithm at 0, and for NaN in the unused branch of a torch.where."
+        )
+
+    def _sites_at(self, position: Tensor) -> dict[str, Tensor]:
+        flat, centring = position[: self.size], position[self.size :]
+        with torch.no_grad():
+            return self.space.complete(
+                self.space.constrain(flat, self._weights(centring)).values, self._wanted
+            )
+
+    def sites(self, positions: Tensor) -> dict[str, np.ndarray]:
+        """Every site in the model's own space, from positions shaped (chain, draw, size)."""
+        flat = positions.reshape(-1, self.size)
+        flat = (
+            torch.cat([flat, self.centring.flat.expand(len(flat), -1)], 1) if len(self.hierarchical) else flat
+        )
+        return {
+            name: values.reshape(*positions.shape[:2], *values.shape[1:]).numpy(force=True)
+            for name, values in in_blocks(self._sites, flat).items()
+        }
+
+    def recentred(self, at: Bundle, weights: Tensor) -> Bundle:
+        """The same states as `at`, after giving the hierarchical elements new weights."""
+        old, position = self.centring.flat[self.hierarchical], at.position.clone()
+        standard = (position[:, self.hierarchical] - old * at.loc) / (old * at.log_scale).exp()
+        position[:, self.hierarchical] = weights * at.loc + (weights * at.log_scale).exp() * standard
+        self.centring = Bundle.shared(self.centring.flat.index_put([self.hierarchical], weights))
+        return self(position)
+
+
+Density = Callable[[Any], Bundle]

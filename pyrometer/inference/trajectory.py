@@ -1,0 +1,145 @@
+"""One NUTS transition for many chains in lock step.
+
+The multinomial No-U-Turn sampler (Hoffman and Gelman 2014; Betancourt 2017), with Stan's extra U-turn checks
+across subtrees. Momentum and force are in whitened coordinates, where the mass matrix is the identity. A
+trajectory always grows from its `last` end, and is reversed first to grow backwards. Chains that have stopped
+idle until the others have too.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from pyrometer.inference.engine import Batched, Bundle, Layout
+from pyrometer.inference.metric import Metric
+from pyrometer.inference.target import Density, Point
+
+_DIVERGENCE = 1000.0  # an energy error beyond this means that the integrator has failed
+
+
+class Tree(NamedTuple):
+    """A stretch of trajectory. It begins with the fields of its chosen `Point`."""
+
+    position: Tensor
+    gradient: Tensor
+    log_density: Tensor
+    energy: Tensor
+    log_weight: Tensor
+    acceptance: Tensor  # summed over its steps
+    steps: Tensor
+    diverged: Tensor
+    stopped: Tensor
+    step_size: Tensor
+    initial_energy: Tensor
+    momentum_sum: Tensor
+    first_position: Tensor
+    first_momentum: Tensor
+    first_force: Tensor
+    last_position: Tensor
+    last_momentum: Tensor
+    last_force: Tensor
+
+
+def _dot(a: Tensor, b: Tensor) -> Tensor:
+    return (a * b).sum()
+
+
+def begin(point: Point, step_size: Tensor, metric: Metric) -> Tree:
+    momentum, zero = torch.randn_like(point.position), torch.zeros_like(step_size)
+    energy, end = (
+        _dot(momentum, momentum) / 2 - point.log_density,
+        (point.position, momentum, metric.pull(point.gradient)),
+    )
+    return Tree(*point, energy, zero, zero, zero, zero > 0, zero > 0, step_size, energy, momentum, *end, *end)
+
+
+def drift(tree: Tree, metric: Metric) -> Tensor:
+    """The next position. NaN for a stopped chain, which spares it the work on the plain tier."""
+    momentum = tree.last_momentum + tree.step_size / 2 * tree.last_force
+    return torch.where(
+        tree.stopped, torch.nan, tree.last_position + tree.step_size * metric.forward(momentum)
+    )
+
+
+def kick(tree: Tree, point: Point, metric: Metric) -> Tree:
+    """The one-point tree that follows `tree`."""
+    force = metric.pull(point.gradient)
+    momentum = tree.last_momentum + tree.step_size / 2 * (tree.last_force + force)
+    energy = _dot(momentum, momentum) / 2 - point.log_density
+    log_weight = tree.initial_energy - energy
+    failed = ~(log_weight.abs() < torch.inf) | (log_weight < -_DIVERGENCE)
+    # A hard bound in the model ends a trajectory too, but says nothing of the step size.
+    wall = (point.log_density == -torch.inf) & (_dot(force, force) < torch.inf)
+    counted = ~(tree.stopped | (wall & (tree.log_weight.abs() < 1)))
+    acceptance = torch.where(failed, 0, log_weight.clamp(max=0).exp())
+    end = (point.position, momentum, force)
+    status = (counted.double(), failed & counted, failed | tree.stopped, tree.step_size, tree.initial_energy)
+    return Tree(*point, energy, log_weight, acceptance, *status, momentum, *end, *end)
+
+
+def _turned(momentum_sum: Tensor, first: Tensor, last: Tensor) -> Tensor:
+    return (_dot(momentum_sum, first) <= 0) | (_dot(momentum_sum, last) <= 0)
+
+
+def merge(left: Tree, right: Tree, outermost: Tensor) -> Tree:
+    """`left` then `right`. The outermost merge favours the new half, and reverses the result half the time."""
+    log_weight = torch.logaddexp(left.log_weight, right.log_weight)
+    odds = right.log_weight - torch.where(outermost, left.log_weight, log_weight)
+    moves = ~right.stopped & (torch.rand_like(odds).log() < odds)
+    chosen = [torch.where(moves, new, old) for new, old in zip(right[:4], left[:4], strict=True)]
+    momentum_sum = left.momentum_sum + right.momentum_sum
+    turned = (
+        _turned(momentum_sum, left.first_momentum, right.last_momentum)
+        | _turned(left.momentum_sum + right.first_momentum, left.first_momentum, right.first_momentum)
+        | _turned(right.momentum_sum + left.last_momentum, left.last_momentum, right.last_momentum)
+    )
+    reverse = outermost & (torch.rand_like(odds) < 0.5)
+    sign = 1 - 2 * reverse.double()
+
+    def end(own: tuple[Tensor, ...], other: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        position, momentum, force = (torch.where(reverse, b, a) for a, b in zip(own, other, strict=True))
+        return position, sign * momentum, force
+
+    first, last = left[-6:-3], right[-3:]
+    totals = (left.acceptance + right.acceptance, left.steps + right.steps, left.diverged | right.diverged)
+    status = (right.stopped | turned, left.step_size, left.initial_energy)
+    return Tree._make(
+        [*chosen, log_weight, *totals, *status, sign * momentum_sum, *end(first, last), *end(last, first)]
+    )
+
+
+class Transition:
+    """`Transition(density, ...)(point, step_size, metric, max_depth)` is the finished `Tree` of each chain.
+
+    `density` takes a bundle of positions to one that begins with a `Point`, whose layout is `point`. So must
+    the bundle that the transition starts from, and so does a `Tree`.
+    """
+
+    def __init__(self, density: Density, point: Layout, device: torch.device) -> None:
+        self.density, self.point = density, point
+        self.begin, self.drift, self.kick, self.merge = (
+            Batched(fn, trusted=True) for fn in (begin, drift, kick, merge)
+        )
+        self.inner, self.outermost = (
+            Bundle.shared(torch.tensor(flag, device=device)) for flag in (False, True)
+        )
+        self.gradients = 0
+
+    def __call__(self, start: Bundle, step_size: Bundle, metric: Bundle, max_depth: int) -> Bundle:
+        tree = self.begin(start.head(self.point), step_size, metric)
+        for depth in range(max_depth):
+            tree = self.merge(tree, self._grow(tree, depth, metric), self.outermost)
+            if tree.every("stopped"):
+                break
+        return tree
+
+    def _grow(self, tree: Bundle, depth: int, metric: Bundle) -> Bundle:
+        """The 2^depth steps that follow `tree`."""
+        if not depth:
+            self.gradients += 1
+            return self.kick(tree, self.density(self.drift(tree, metric)).head(self.point), metric)
+        left = self._grow(tree, depth - 1, metric)
+        if depth > 1 and left.every("stopped"):
+            return left
+        return self.merge(left, self._grow(left, depth - 1, metric), self.inner)
