@@ -5,30 +5,23 @@ import os
 from pathlib import Path
 from time import perf_counter
 
-from pyrometer.decisions.marginals import marginals
-from pyrometer.inference.gibbs import Gibbs
-from pyrometer.inference.method import Context
-from pyrometer.inference.runner import run
-from pyrometer.models.fault_diagnosis.scenario import FaultDiagnosis
+import pyrometer as pmr
 
 FOLDER = Path(os.environ["PYROMETER_DATA"]) / "bayes_net"
 METHODS = {
-    "default": None,
-    "gibbs": Gibbs(ess=10_000),
-    "gibbs, one node at a time": Gibbs(draws=100, block_size=1),
+    "default": "auto",
+    "gibbs": pmr.Gibbs(ess=10_000),
+    "gibbs, a node at a time": pmr.Gibbs(draws=100, block_size=1),
 }
 
 for query in json.loads((FOLDER / "exact_marginals.json").read_text()):
+    path = FOLDER / "bnlearn" / f"{query['network']}.bif"
     for label, method in METHODS.items():
         began = perf_counter()
-        scenario = FaultDiagnosis(evidence=query["evidence"])
-        problem = scenario.encode(scenario.read(FOLDER / "bnlearn" / f"{query['network']}.bif"))
-        fit = run(problem, method or problem.scenario.default_method(), Context(progress=False))
-        found = marginals(fit)
+        fit = pmr.fit(pmr.scenario("fault_diagnosis", path, evidence=query["evidence"]), method, seed=0)
+        found = pmr.marginals(fit)
         seconds = perf_counter() - began
         error = max(abs(found[n][s] - p) for n, row in query["marginals"].items() for s, p in row.items())
-        figures = fit.diagnostics.figures
-        print(
-            f"{query['network']:9} {label:27} error {error:.1e}  {seconds:5.2f} s  ok {fit.diagnostics.ok!s:5}  "
-            f"ESS {figures.get('ess_bulk', float('inf')):6.0f}  blocks {figures.get('blocks', 1)}"
-        )
+        ess = fit.diagnostics.figures.get("ess_bulk", float("inf"))
+        print(f"{path.stem:9} {label:24} error {error:.1e}  {seconds:5.2f} s  ESS {ess:6.0f}", end="  ")
+        print("ok" if fit.diagnostics.ok else "not ok")

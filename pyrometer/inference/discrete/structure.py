@@ -21,7 +21,7 @@ def scopes(terms: Terms) -> sparse.csr_array:
     doubtful = []
     for name, index in terms.index.items():
         sure, unsure = [], []
-        for parent in sorted(terms.parents[name] | terms.maybe[name]):
+        for parent in sorted((terms.parents[name] | terms.maybe[name]) & terms.sites.keys()):
             variables = terms.sites[parent].variables
             if (name, parent) in aligned:
                 links = aligned[name, parent].reshape(-1, 1)

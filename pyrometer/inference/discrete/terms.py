@@ -12,13 +12,16 @@ from typing import Any
 import numpy as np
 import torch
 from pyro import poutine
-from pyro.distributions import MaskedDistribution
+from pyro.distributions import Delta
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 from torch.distributions import Bernoulli, Categorical, Independent, biject_to
+from torch.utils._pytree import tree_leaves
 
 from pyrometer.errors import Unsupported
+from pyrometer.guides.plates import rows
+from pyrometer.guides.survey import unwrapped
 from pyrometer.inference.discrete.influence import Influence
 from pyrometer.inference.problem import Problem
 
@@ -41,23 +44,33 @@ class Terms:
     sites: the latent sites of finite support, bar those in `skip`. `rest` holds a value of each other latent.
     sizes: how many values each variable can take.
     index: for each sample site, the positions of its terms, in the shape of its log probability.
-    parents: the discrete sites that its terms are computed from. `maybe` adds those that passed through Python.
+    bounded: those of `rest` whose bounds depend on a discrete or skipped site.
+    parents: the discrete or skipped sites that its terms are computed from. `maybe` adds those that passed through Python.
     """
 
     def __init__(self, problem: Problem, skip: frozenset[str] = frozenset()) -> None:
         self.problem = problem
+        leaves = tree_leaves((problem.args, problem.kwargs))
+        double = any(isinstance(leaf, Tensor) and leaf.dtype == torch.float64 for leaf in leaves)
+        try:
+            self._survey(skip, double)
+        except RuntimeError:  # float64 data beside float32 constants, which a matrix product refuses
+            self._survey(skip, False)
+        sizes = [np.full(site.variables.size, len(site.support)) for site in self.sites.values()]
+        self.sizes = np.concatenate(sizes) if sizes else np.zeros(0, int)
+
+    def _survey(self, skip: frozenset[str], double: bool) -> None:
         self.sites: dict[str, Site] = {}
         self.rest: dict[str, Tensor] = {}
+        self.supports: dict[str, Any] = {}
+        self.bounded: set[str] = set()
         self.index: dict[str, np.ndarray] = {}
         self.parents: dict[str, frozenset[str]] = {}
         self.maybe: dict[str, frozenset[str]] = {}
-        self.supports: dict[str, Any] = {}
         self.derived: list[str] = []
         self.count, self.width, self.batched = 0, 0, True
-        with torch.no_grad(), _Survey(self, skip) as survey, survey.influence:
-            problem()
-        sizes = [np.full(site.variables.size, len(site.support)) for site in self.sites.values()]
-        self.sizes = np.concatenate(sizes) if sizes else np.zeros(0, int)
+        with torch.no_grad(), rows(), _Survey(self, skip, double) as survey, survey.influence:
+            self.problem()
 
     def values(self, state: Tensor) -> dict[str, Tensor]:
         """Each discrete site's value in `state`, which may have leading dimensions."""
@@ -84,7 +97,8 @@ class Terms:
     def trace(self, state: Tensor, rest: Values) -> dict[str, Any]:
         """The sample sites of one run at one state."""
         given = poutine.condition(self.problem, {**rest, **self.values(state)})
-        nodes = poutine.trace(given).get_trace().nodes
+        with rows():
+            nodes = poutine.trace(given).get_trace().nodes
         found = {name: n for name, n in nodes.items() if n["type"] == "sample" and not site_is_subsample(n)}
         if changed := found.keys() ^ {*self.index, *self.derived}:
             raise Unsupported(
@@ -114,23 +128,23 @@ class Terms:
 
     @torch.no_grad()
     def _map(self, function: Any, states: np.ndarray, rest: Values) -> dict[str, np.ndarray]:
-        rows = torch.as_tensor(states, dtype=torch.long)
+        batch = torch.as_tensor(states, dtype=torch.long)
         if self.batched:
             try:
-                found = torch.vmap(function, chunk_size=max(1, BATCH_VALUES // self.count))(rows, dict(rest))
+                found = torch.vmap(function, chunk_size=max(1, BATCH_VALUES // self.count))(batch, dict(rest))
                 return {name: values.numpy(force=True) for name, values in found.items()}
             except RuntimeError:  # the model reads a latent's value in Python
                 self.batched = False
-        runs = [function(row, {name: v[i] for name, v in rest.items()}) for i, row in enumerate(rows)]
+        runs = [function(row, {name: v[i] for name, v in rest.items()}) for i, row in enumerate(batch)]
         return {name: torch.stack([run[name] for run in runs]).numpy(force=True) for name in runs[0]}
 
 
 class _Survey(Messenger):
     """Fills in a `Terms` during one run of its model."""
 
-    def __init__(self, terms: Terms, skip: frozenset[str]) -> None:
+    def __init__(self, terms: Terms, skip: frozenset[str], double: bool) -> None:
         super().__init__()
-        self.terms, self.skip, self.influence = terms, skip, Influence()
+        self.terms, self.skip, self.double, self.influence = terms, skip, double, Influence()
 
     def _pyro_sample(self, site: dict[str, Any]) -> None:
         if site["value"] is None and not site_is_subsample(site):
@@ -139,33 +153,37 @@ class _Survey(Messenger):
                 site["value"] = family.sample()
             except NotImplementedError:  # an improper prior
                 site["value"] = torch.zeros(family.shape())
-            site["value"] = _scatter(site["value"], family.support)
+            if self.double and site["value"].is_floating_point():
+                site["value"] = site["value"].double()
+            if not isinstance(unwrapped(family), Delta):
+                site["value"] = _scatter(site["value"], family.support)
             self.influence.escaped = escaped
 
     def _pyro_post_sample(self, site: dict[str, Any]) -> None:
         terms, name = self.terms, site["name"]
         if site_is_subsample(site):
-            if len(site["value"]) < site["fn"].size:
-                raise Unsupported(
-                    f"The plate {name!r} takes mini-batches. Drop subsample_size, or use a guide."
-                )
             return
-        if site["infer"].get("_deterministic"):
+        if site["infer"].get("_deterministic") or (
+            isinstance(unwrapped(site["fn"]), Delta) and not site["is_observed"]
+        ):
             terms.derived.append(name)
             return
         if not site["is_observed"]:
             self._latent(site)
         log_prob = _log_prob(site)
-        terms.index[name] = terms.count + np.arange(log_prob.numel()).reshape(log_prob.shape)
+        terms.index[name] = np.arange(terms.count, terms.count + log_prob.numel()).reshape(log_prob.shape)
         terms.count += log_prob.numel()
         terms.parents[name], terms.maybe[name] = self.influence.of(log_prob), self.influence.escaped
 
     def _latent(self, site: dict[str, Any]) -> None:
-        terms, name, family = self.terms, site["name"], _elementwise(site["fn"])
+        terms, name, family = self.terms, site["name"], unwrapped(site["fn"])
         site["value"] = site["value"].clone()
         if name in self.skip or not family.has_enumerate_support:
             terms.rest[name], terms.supports[name] = site["value"], family.support
-            self.influence.mark(site["value"], frozenset())
+            self.influence.mark(site["value"], self.skip & {name})
+            bounds = [bound for bound in vars(family.support).values() if isinstance(bound, Tensor)]
+            if bounds and (self.influence.escaped or any(map(self.influence.of, bounds))):
+                terms.bounded.add(name)
             return
         if isinstance(count := getattr(family, "total_count", None), Tensor) and self.influence.of(count):
             raise Unsupported(
@@ -174,7 +192,7 @@ class _Survey(Messenger):
             )
         support = _support(family).to(site["value"].dtype)
         shape = site["value"].shape[: site["value"].dim() - len(family.event_shape)]
-        terms.sites[name] = Site(support, terms.width + np.arange(shape.numel()).reshape(shape))
+        terms.sites[name] = Site(support, np.arange(terms.width, terms.width + shape.numel()).reshape(shape))
         terms.width += shape.numel()
         self.influence.mark(site["value"], frozenset([name]))
 
@@ -182,13 +200,11 @@ class _Survey(Messenger):
 def _scatter(like: Tensor, support: Any) -> Tensor:
     if support.is_discrete:
         return like
-    transform = biject_to(support)
+    try:
+        transform = biject_to(support)
+    except NotImplementedError:  # such as a covariance matrix, which only a conditional of its own can draw
+        return like
     return transform(like.new_empty(transform.inverse_shape(like.shape)).uniform_(-2, 2)).to(like.dtype)
-
-
-def _elementwise(family: Any) -> Any:
-    """`family` without `to_event` and `mask`."""
-    return _elementwise(family.base_dist) if isinstance(family, Independent | MaskedDistribution) else family
 
 
 def _support(family: Any) -> Tensor:

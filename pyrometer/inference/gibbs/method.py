@@ -15,7 +15,9 @@ from pyrometer.inference.discrete.structure import scopes
 from pyrometer.inference.discrete.terms import Terms
 from pyrometer.inference.gibbs.blocked import BlockedChains
 from pyrometer.inference.gibbs.sitewise import Conditional, SitewiseChains
+from pyrometer.inference.gibbs.within import NutsWithin, Remainder
 from pyrometer.inference.method import Context
+from pyrometer.inference.nuts import NUTS
 from pyrometer.inference.problem import Problem
 from pyrometer.inference.sampler import Chains, Sampler
 
@@ -66,6 +68,9 @@ class Gibbs(Sampler):
         conditionals = self.conditionals or {}
         terms = Terms(problem.to(torch.device("cpu")), frozenset(conditionals))
         self._refuse_unserved(terms)
+        nuts = NUTS(chains=self.chains, warmup=self.warmup)
+        if not terms.sites and not conditionals:
+            return nuts.start(problem, context)
         links = scopes(terms)
         if not terms.rest:
             with suppress(TooLarge):
@@ -74,9 +79,15 @@ class Gibbs(Sampler):
                 )
                 blocked.warm_up(100 if self.warmup is None else self.warmup)
                 return blocked
-        chains = SitewiseChains(terms, links, self._groups(terms), conditionals, self.chains or 8)
-        chains.warm_up(300 if self.warmup is None else self.warmup)
-        return chains
+        others = SitewiseChains(
+            terms, links, self._groups(terms), conditionals, self.chains or 8, context.engine
+        )
+        if terms.rest.keys() == conditionals.keys():
+            others.warm_up(300 if self.warmup is None else self.warmup)
+            return others
+        others.warm_up(2)
+        target = Remainder(others, context)
+        return NutsWithin(nuts, target, target.starts(len(others.states)))
 
     def _refuse_unserved(self, terms: Terms) -> None:
         if not terms.sites and not terms.rest:

@@ -7,7 +7,6 @@ length takes one run of the model for each value in its support.
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 import numpy as np
 import torch
@@ -18,22 +17,12 @@ from pyrometer.diagnostics.findings import Diagnostics, check
 from pyrometer.errors import InputError
 from pyrometer.inference.discrete.structure import colours
 from pyrometer.inference.discrete.terms import Terms, Values
+from pyrometer.inference.engine import Batched, Bundle
 from pyrometer.inference.posterior import Sites
 from pyrometer.inference.sampler import Chains, Record
 
 Conditional = Callable[[Values], Distribution]
 IMPOSSIBLE = -1e9  # stands for log 0, so that a chain in an impossible state moves toward fewer violations
-
-
-class Continuous(Protocol):
-    """A kernel for the continuous sites, given each chain's value of the others."""
-
-    tier: str
-    reason: str
-
-    def step(self, given: Values, warming: bool) -> Values: ...
-
-    def review(self) -> Diagnostics: ...
 
 
 @dataclass(frozen=True)
@@ -46,7 +35,7 @@ class _Move:
 
 
 class SitewiseChains(Chains):
-    """Each sweep draws the discrete groups, then the sites with a conditional of the user's, then the rest."""
+    """Each sweep draws the discrete groups, then the sites with a conditional of the user's."""
 
     def __init__(
         self,
@@ -55,12 +44,13 @@ class SitewiseChains(Chains):
         groups: Sequence[np.ndarray],
         conditionals: Mapping[str, Conditional],
         chains: int,
+        engine: str,
     ) -> None:
         self.terms, self.conditionals = terms, conditionals
         self.moves = [move for members in groups for move in _moves(members, links, terms.sizes)]
         self.states = (torch.rand(chains, terms.width).numpy() * terms.sizes).astype(int)
         self.rest = terms.scattered(chains)
-        self.continuous: Continuous | None = None
+        self.density = Batched(terms.at, engine)
         self.opened = np.zeros(terms.width, bool)  # has met a moment when all its values were possible
 
     def given(self) -> Values:
@@ -71,15 +61,21 @@ class SitewiseChains(Chains):
         for name in self.conditionals:
             self._verify(name)
         for _ in range(sweeps):
-            self._sweep(warming=True)
+            self.sweep()
+        self.tier, self.reason = self.density.tier, self.density.reason
         self.opened[:] = False
 
     def step(self) -> Record:
-        self._sweep(warming=False)
-        return {**self.rest, "": torch.tensor(self.states, dtype=torch.int32)}
+        self.sweep()
+        return self.record()
+
+    def record(self) -> Record:
+        return {f"site {name}": values for name, values in self.rest.items()} | {
+            "state": torch.tensor(self.states, dtype=torch.int32)
+        }
 
     def sites(self, kept: Record) -> Sites:
-        rest, states = {name: kept[name] for name in self.rest}, kept[""]
+        rest, states = {name: kept[f"site {name}"] for name in self.rest}, kept["state"]
         flat = {name: values.flatten(0, 1) for name, values in rest.items()}
         derived = self.terms.deterministic(states.flatten(0, 1).numpy(), flat)
         return {name: values.numpy() for name, values in (self.terms.values(states) | rest).items()} | {
@@ -87,12 +83,12 @@ class SitewiseChains(Chains):
         }
 
     def review(self, kept: Record) -> Diagnostics:
-        draws = kept[""].numpy()
+        draws = kept["state"].numpy()
         stuck = (draws == draws[:, :1]).all((0, 1)) & ~self.opened & (self.terms.sizes > 1)
         names = [name for name, site in self.terms.sites.items() if stuck[site.variables].any()]
         allowed = (self.terms(self.states, self.rest) > -np.inf).all()
         return (
-            (self.continuous.review() if self.continuous else Diagnostics(figures={"acceptance": 1.0}))
+            Diagnostics(figures={"acceptance": 1.0})
             + check(
                 allowed, "A chain found no state that the model allows: the observations may be impossible."
             )
@@ -103,22 +99,22 @@ class SitewiseChains(Chains):
             )
         )
 
-    def _sweep(self, warming: bool) -> None:
+    def sweep(self) -> None:
         for move in self.moves:
             self._draw(move)
         for name, conditional in self.conditionals.items():
             draws = [conditional(self._chain(chain)).sample() for chain in range(len(self.states))]
             self.rest[name] = torch.stack(draws).to(self.rest[name].dtype)
-        if self.continuous:
-            self.rest |= self.continuous.step(self.given(), warming)
 
     def _draw(self, move: _Move) -> None:
         chains, count = len(self.states), len(move.options)
         states = np.repeat(self.states[:, None], count, 1)
         states[:, :, move.groups] = move.options[:, None]
         rest = {name: values.repeat_interleave(count, 0) for name, values in self.rest.items()}
-        terms = np.maximum(self.terms(states.reshape(chains * count, -1), rest), IMPOSSIBLE)
-        scores = (move.terms @ terms.T).reshape(-1, chains, count)
+        with torch.no_grad():
+            found = self.density(torch.from_numpy(states).flatten(0, 1), Bundle.of(rest))
+        terms = np.maximum(found.flat.numpy(), IMPOSSIBLE)
+        scores = (move.terms @ terms).reshape(-1, chains, count)
         self.opened[move.groups[(scores > IMPOSSIBLE / 2).all(2).any(1)]] = True
         noise = torch.empty(scores.shape, dtype=torch.float64).exponential_().numpy()
         self.states[:, move.groups] = move.options[(scores - np.log(noise)).argmax(2).T]

@@ -1,0 +1,121 @@
+"""The recommender against myFM, in a cold start, and at scale. Arguments name parts to run.
+
+`accuracy` needs PYROMETER_DATA, and `pip install myfm "setuptools<80"`.
+"""
+
+import os
+import resource
+import sys
+from pathlib import Path
+from time import perf_counter
+
+import numpy as np
+import pandas as pd
+from sklearn.preprocessing import OneHotEncoder
+
+import pyrometer as pmr
+from pyrometer.models.recommender.scenario import Recommender
+from pyrometer.models.recommender.simulate import ratings
+
+FILES = ("ml-latest-small/ratings.csv.gz", "movietweetings-100k/ratings.dat.gz")
+
+
+def splits():
+    for name in FILES:
+        table = Recommender().read(Path(os.environ["PYROMETER_DATA"]) / "recsys" / name)
+        yield Path(name).parent, table, np.arange(len(table)) % 5 == 4
+
+
+def timed(call):
+    began = perf_counter()
+    return call(), perf_counter() - began
+
+
+def report(name, table, held, method):
+    fit, seconds = timed(lambda: pmr.fit(pmr.scenario("recommender", table[~held]), method, seed=0))
+    scores, figures = fit.evaluate(table[held]), fit.diagnostics.figures
+    print(
+        f"{name} {method}: RMSE {scores.rmse:.4f}, coverage {scores.coverage:.3f}, {seconds:.1f} s", figures
+    )
+
+
+def accuracy():
+    import myfm
+
+    for name, table, held in splits():
+        report(name, table, held, "auto")
+        encoder, y = OneHotEncoder(), table["rating"].to_numpy(float)
+        x = encoder.fit_transform(table.iloc[:, :2])
+        began = perf_counter()
+        peer = myfm.MyFMRegressor(rank=10).fit(
+            x[~held],
+            y[~held],
+            n_iter=200,
+            n_kept_samples=200,
+            group_shapes=list(map(len, encoder.categories_)),
+        )
+        seconds = perf_counter() - began
+        print(
+            f"{name} myFM: RMSE {np.mean((peer.predict(x[held]) - y[held]) ** 2) ** 0.5:.4f}, {seconds:.1f} s"
+        )
+
+
+def normal():
+    for name, table, held in splits():
+        report(name, table, held, "normal")
+
+
+def cold_start(seeds=20, visitors=150):
+    """Half the items are new. Each visitor is shown one, and rates it. Regret is against their best unseen."""
+    regret = {"thompson": np.zeros(seeds), "mean": np.zeros(seeds)}
+    for seed in range(seeds):
+        table, truth = ratings(seed, users=200, items=40, count=4000)
+        new = table["item"].cat.codes >= 20
+        table = table[~new | ~table["item"].duplicated()]  # a new item has had one rating
+        first = pmr.fit(pmr.scenario("recommender", table, rank=2), pmr.Gibbs(draws=30, warmup=40), seed=seed)
+        for strategy, total in regret.items():
+            fit, random = first, np.random.default_rng(seed)
+            for user in range(visitors):
+                unseen = pmr.recommend(fit, f"u{user}", 40, strategy, seed=random.integers(2**32))["item"]
+                worth = truth.mean(user, unseen.str[1:].astype(int).to_numpy())
+                total[seed] += worth.max() - worth[0]
+                rating = worth[0] + truth.noise * random.normal()
+                fit = fit.update(
+                    pd.DataFrame({"user": [f"u{user}"], "item": [unseen[0]], "rating": [rating]})
+                )
+    gap = regret["mean"] - regret["thompson"]
+    print(
+        f"regret over {seeds} seeds: Thompson {regret['thompson'].mean():.1f}, greedy {regret['mean'].mean():.1f}, "
+        f"gap {gap.mean():.1f} ± {gap.std(ddof=1) / seeds**0.5:.1f}"
+    )
+
+
+def latency():
+    table, _ = ratings(0, users=2000, items=100_000, count=1_000_000, rank=10)
+    fit, row = (
+        pmr.fit(pmr.scenario("recommender", table), seed=0),
+        table[:1].astype({"user": str, "item": str}),
+    )
+    print(f"1 million ratings of 100,000 items: {fit.seconds:.0f} s")
+    for label, call in {
+        "top 10 by Thompson": lambda: pmr.recommend(fit, "u1", 10),
+        "top 10 by mean": lambda: pmr.recommend(fit, "u1", 10, "mean"),
+        "one row": lambda: fit.predict(row),
+        "update with one row": lambda: fit.update(row),
+    }.items():
+        times = [1000 * timed(call)[1] for _ in range(11)]
+        print(f"{label}: {np.median(times):.1f} ms (the first call, {times[0]:.0f} ms)")
+
+
+def scale():
+    table, truth = ratings(0, users=70_000, items=10_000, count=10_020_000, rank=10)
+    fit, seconds = timed(lambda: pmr.fit(pmr.scenario("recommender", table[:10_000_000]), seed=0))
+    rmse, peak = fit.evaluate(table[10_000_000:]).rmse, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    print(
+        f"10 million ratings: {seconds:.0f} s, {peak / 2**20:.1f} GB, RMSE {rmse:.3f} (noise {truth.noise})"
+    )
+
+
+PARTS = {part.__name__: part for part in (accuracy, normal, cold_start, latency, scale)}
+for part in sys.argv[1:] or PARTS:
+    PARTS[part]()

@@ -1,0 +1,92 @@
+"""NUTS or Metropolis within Gibbs: the continuous sites move given the others, which then move given them."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from pyro import poutine
+from torch import Tensor
+
+from pyrometer.diagnostics.findings import Diagnostics
+from pyrometer.guides.space import Space
+from pyrometer.inference.discrete.terms import Values
+from pyrometer.inference.engine import Batched, Bundle
+from pyrometer.inference.gibbs.sitewise import SitewiseChains
+from pyrometer.inference.method import Context
+from pyrometer.inference.nuts import NutsChains
+from pyrometer.inference.posterior import Sites
+from pyrometer.inference.sampler import Record
+from pyrometer.inference.target import Evaluation, Target
+
+
+class Remainder(Target):
+    """The density of the continuous sites that `others` does not draw, given each chain's value of those it does."""
+
+    def __init__(self, others: SitewiseChains, context: Context) -> None:
+        terms, given = others.terms, others.given()
+        self.others, self.given = others, Bundle.of(given)
+        self.held = {name: values[0] for name, values in given.items()}
+        model = poutine.condition(terms.problem.model, self.held)
+        space = Space(model, *terms.problem.args, **terms.problem.kwargs)
+        # A position must keep its meaning when the other sites move, or else be worked out again.
+        self.moving = bool(terms.bounded & space.latents.keys())
+        for name, latent in space.latents.items():
+            free = not terms.parents[name] and not terms.maybe[name] and not self.moving
+            transform = None if name in terms.bounded else latent.transform
+            space.latents[name] = replace(
+                latent, hierarchical=latent.hierarchical and free, transform=transform
+            )
+        super().__init__(space, context, recentre=True)
+        self.evaluate = Batched(self._evaluate_given, context.engine)
+        self.values = Batched(self._values_given, context.engine)
+        self.position = Batched(self._position_given, context.engine)
+
+    def __call__(self, position: Tensor | Bundle) -> Bundle:
+        return self.evaluate(position, self.centring, self.given)
+
+    def alternate(self, state: Bundle) -> Bundle:
+        """Sweep the other sites given `state`, and evaluate the same continuous values under the result."""
+        position, others = state.position, self.others
+        values = self.values(position, self.centring, self.given)
+        others.rest |= {name: each.to(others.rest[name].dtype) for name, each in values.unpack().items()}
+        others.sweep()
+        self.given = Bundle.of(others.given())
+        return self(self.position(values, self.given) if self.moving else position)
+
+    def _hold(self, given: Values) -> None:
+        self.held.update({name: value.to(self.held[name].dtype) for name, value in given.items()})
+
+    def _evaluate_given(self, position: Tensor, centring: Tensor, given: Values) -> Evaluation:
+        self._hold(given)
+        return self._evaluate(position, centring)
+
+    def _values_given(self, position: Tensor, centring: Tensor, given: Values) -> Values:
+        self._hold(given)
+        with torch.no_grad():
+            return self.space.constrain(position, self._weights(centring)).values
+
+    def _position_given(self, values: Values, given: Values) -> Tensor:
+        self._hold(given)
+        return self.space.unconstrain(
+            {n: value.to(self.space.latents[n].dtype) for n, value in values.items()}
+        )
+
+
+class NutsWithin(NutsChains):
+    """Every transition, in warm-up too, alternates with a sweep of the other sites."""
+
+    target: Remainder
+
+    def move(self, state: Bundle, *settings: Any) -> tuple[Bundle, Tensor]:
+        return super().move(self.target.alternate(state), *settings)
+
+    def step(self) -> Record:
+        record = super().step()
+        self.state = self.target.alternate(self.state)
+        return record | self.target.others.record()
+
+    def sites(self, kept: Record) -> Sites:
+        return self.target.others.sites(kept)
+
+    def review(self, kept: Record) -> Diagnostics:
+        return self.target.others.review(kept) + super().review(kept)

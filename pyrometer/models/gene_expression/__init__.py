@@ -1,0 +1,1 @@
+"""Sparse regression with far more columns than rows."""

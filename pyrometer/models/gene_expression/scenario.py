@@ -1,0 +1,136 @@
+"""The `gene_expression` scenario."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar
+
+import numpy as np
+import pandas as pd
+import torch
+from pyro import poutine
+
+from pyrometer.data.columns import as_numbers, column
+from pyrometer.data.records import stored
+from pyrometer.data.splits import Split, split_at_random
+from pyrometer.data.tables import read_table
+from pyrometer.diagnostics import scores
+from pyrometer.diagnostics.findings import Diagnostics
+from pyrometer.errors import InputError
+from pyrometer.inference.gibbs import Gibbs
+from pyrometer.inference.method import Context, Method
+from pyrometer.inference.posterior import Posterior, Sites
+from pyrometer.inference.problem import Problem
+from pyrometer.inference.scenario import Baseline, Scenario
+from pyrometer.models.gaussian import COLUMNS, Gaussians, point_scores
+from pyrometer.models.gene_expression import model, simulate
+from pyrometer.models.gene_expression.conditionals import SCALES, WIDE, HorseshoeChains
+from pyrometer.models.gene_expression.matrix import Matrix
+from pyrometer.models.summaries import once
+
+FEWEST_SAMPLES = 5
+
+
+@stored("gene_expression")
+@dataclass(frozen=True)
+class GeneExpression(Scenario):
+    """Which of thousands of genes drive a trait, by sparse regression on few samples.
+
+    target: the trait's column. All others are genes, bar those in `ignore` and one that names the samples.
+    expected_genes: a guess at how many genes matter, which sets the prior's sparsity.
+    """
+
+    name: ClassVar[str] = "gene_expression"
+    target: str = "y"
+    ignore: Sequence[str] = ()
+    categorical: Sequence[str] = ()
+    expected_genes: float = 10
+    priors: Mapping[str, Any] | None = None
+    matrix: Matrix | None = field(default=None, repr=False)
+    centre: float = field(default=0.0, repr=False)
+    scale: float = field(default=1.0, repr=False)
+
+    def __post_init__(self) -> None:
+        if not 0 < self.expected_genes < np.inf:
+            raise InputError(f"expected_genes must be above 0, such as 10, not {self.expected_genes!r}.")
+
+    def read(self, source: Any) -> pd.DataFrame:
+        return read_table(source)
+
+    def simulate(self, seed: int) -> Problem:
+        return self.encode(simulate.expression(seed)[0].rename(columns={"y": self.target}))
+
+    def encode(self, data: pd.DataFrame) -> Problem:
+        y = self._target(data)
+        if len(y) < FEWEST_SAMPLES or not np.ptp(y):
+            raise InputError(
+                f"Column {self.target!r} must vary over at least {FEWEST_SAMPLES} rows, one a sample."
+            )
+        ignore, categorical = (
+            [names] if isinstance(names, str) else names for names in (self.ignore, self.categorical)
+        )
+        matrix = Matrix.learn(data, [self.target, *ignore], categorical)
+        learned = replace(self, matrix=matrix, centre=float(y.mean()), scale=float(y.std()))
+        x, standard = torch.from_numpy(matrix(data)), torch.from_numpy((y - learned.centre) / learned.scale)
+        return Problem.of(learned, data, model.horseshoe, x, standard, self.expected_genes)
+
+    def split(self, data: pd.DataFrame, share: float, seed: int) -> Split:
+        return split_at_random(data, share, seed)
+
+    def predict(self, posterior: Posterior, data: pd.DataFrame, level: float) -> pd.DataFrame:
+        return pd.DataFrame(self._predictive(posterior, data).summary(level), data.index, COLUMNS)
+
+    def score(self, posterior: Posterior, data: pd.DataFrame) -> pd.Series:
+        y = self._target(data)
+        elpd = scores.elpd(self._predictive(posterior, data).log_density(y))
+        return pd.Series(point_scores(y, self.predict(posterior, data, 0.9)) | {"elpd": elpd})
+
+    def pit(self, posterior: Posterior, data: pd.DataFrame) -> np.ndarray:
+        return self._predictive(posterior, data).cdf(self._target(data))
+
+    def baseline(self, train: pd.DataFrame, test: pd.DataFrame) -> Baseline:
+        from sklearn.linear_model import LassoLarsCV
+
+        assert self.matrix
+        lasso = LassoLarsCV(cv=min(5, len(train))).fit(self.matrix(train), self._target(train))
+        return Baseline(
+            "lasso", pd.Series({"rmse": scores.rmse(self._target(test), lasso.predict(self.matrix(test)))})
+        )
+
+    def identified(self, draws: Sites) -> Sites:
+        """Each local scale trades off against the global one, and only their product reaches the data."""
+        return {name: draws[name] for name in ("intercept", "noise", "beta")}
+
+    def review(self, posterior: Posterior) -> Diagnostics:
+        unused = self.matrix.unused if self.matrix else {}
+        return Diagnostics(
+            notes=tuple(f"Column {name!r} was left out: {why}." for name, why in unused.items())
+        )
+
+    def default_method(self) -> Method:
+        return self.adapt(Gibbs())
+
+    def adapt(self, method: Method) -> Method:
+        """The worst of thousands of heavy-tailed coefficients is held to wider limits than usual."""
+        wide = self.matrix and len(self.matrix.scale) > WIDE
+        return Gibbs(r_hat=1.05, ess=100) if wide and method == Gibbs() else method
+
+    def conditionals(self, problem: Problem, context: Context) -> HorseshoeChains | None:
+        if not set(self.priors or ()) <= set(SCALES):
+            return None
+        sites = poutine.trace(problem).get_trace().nodes
+        x, y, _ = problem.args
+        return HorseshoeChains(x.numpy(), y.numpy(), {name: sites[name]["fn"] for name in SCALES}, context)
+
+    def _target(self, data: pd.DataFrame) -> np.ndarray:
+        return as_numbers(column(data, self.target))
+
+    def _predictive(self, posterior: Posterior, data: pd.DataFrame) -> Gaussians:
+        assert self.matrix
+        intercept, noise, beta = once(posterior, "coefficients", lambda: _draws(posterior))
+        means = intercept + beta @ self.matrix(data).T.astype(beta.dtype)
+        return Gaussians(self.centre + self.scale * means, self.scale * noise)
+
+
+def _draws(posterior: Posterior) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    intercept, noise, beta = (posterior.pooled(name, 1000) for name in ("intercept", "noise", "beta"))
+    return intercept.reshape(-1, 1).astype(float), noise.reshape(-1, 1).astype(float), beta.astype(np.float32)
