@@ -80,9 +80,8 @@ def tables():
     for title, (name, path, options) in TABLES.items():
         train, test = held_out(load(path))
         fit, seconds = timed(default_fit, name, train, **options)
-        print(
-            f"{title}: {fit.method.name}, ok {fit.diagnostics.ok}, {seconds:.1f} s; {show(fit.evaluate(test))}"
-        )
+        scores = fit.evaluate(test)
+        print(f"{title}: {fit.method.name}, ok {fit.diagnostics.ok}, {seconds:.1f} s\n  {show(scores)}")
         print(f"  baseline: {show(fit.scenario.baseline(train, test).scores)}")
         additive = pmr.fit(pmr.scenario(name, train, pairs=0, **options), "online")
         print(f"  no pairs (online): {show(additive.evaluate(test))}")
@@ -91,9 +90,7 @@ def tables():
         if name == "credit_risk":
             decided, defaulted = pmr.triage(fit, test, 5, 1, budget=0.1), test[options["target"]]
             cost = np.where(decided.probability < 1 / 6, 5 * defaulted, 1 - defaulted)
-            print(
-                f"  reviewed cases carry {cost[decided.decision == 'review'].mean() / cost.mean():.2f} times the cost"
-            )
+            print(f"  cost of reviewed / all: {cost[decided.decision == 'review'].mean() / cost.mean():.2f}")
 
 
 def stream():
@@ -110,13 +107,9 @@ def stream():
         for batch in batches:
             losses.append(fit.evaluate(batch).log_loss)
             fit = fit.update(batch)
-        print(
-            f"{title}: log loss {np.mean(losses):.4f} before each batch, {fit.evaluate(test).log_loss:.4f} on test"
-        )
+        print(f"{title}: log loss {np.mean(losses):.4f} ahead, {fit.evaluate(test).log_loss:.4f} on test")
     whole, seconds = timed(default_fit, "ctr", train, **personal)
-    print(
-        f"one fit ({whole.method.name}, {seconds:.0f} s): log loss {whole.evaluate(test).log_loss:.4f} on test"
-    )
+    print(f"one fit ({whole.method.name}, {seconds:.0f} s): {whole.evaluate(test).log_loss:.4f} on test")
 
 
 def updates():
@@ -125,9 +118,7 @@ def updates():
     for start in range(10_000, len(clicks), 10_000):
         fit, taken = timed(fit.update, clicks[start : start + 10_000])
         seconds.append(taken)
-    print(
-        f"update of 10,000 rows: first {seconds[0]:.3f} s, hundredth {seconds[-1]:.3f} s, worst {max(seconds):.3f} s"
-    )
+    print(f"10,000-row update: first {seconds[0]:.2f} s, 100th {seconds[-1]:.2f}, worst {max(seconds):.2f}")
 
 
 def width():
@@ -156,9 +147,7 @@ def parquet():
         ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as fresh,
     ):
         truth = fresh.submit(write_clicks, folder).result()
-        print(
-            f"10 million rows, a million users: {fresh.submit(fit_clicks, folder).result()} (truth {truth:.4f})"
-        )
+        print(f"10 million rows: {fresh.submit(fit_clicks, folder).result()} (truth {truth:.4f})")
 
 
 if __name__ == "__main__":

@@ -14,11 +14,12 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from pyrometer.data.columns import find_column
+from pyrometer.data.columns import column, find_column
 from pyrometer.data.tables import PARQUET, Source, read_table, reading
 
 MOST_ROWS = 1_000_000  # of a Parquet file that is read whole
 _BATCH_CELLS = 4_000_000
+_FEWEST_UNITS = 200  # in a batch of whole units
 _MOST_PILES = 200  # each is an open file
 _ROW = "pyrometer row"
 
@@ -60,25 +61,22 @@ class Batches:
         names = None if name is None else [find_column(next(iter(self)), name)]
         return _frame(pa.Table.from_batches(self._records(names)))
 
-    def shuffled(self, rows: int) -> Iterator[pd.DataFrame]:
-        """Random batches of about `rows`, however the file is sorted. They go by a temporary folder."""
-        count, random = min(-(-len(self) // rows), _MOST_PILES), np.random.default_rng(0)
+    def dealt(self, pile: np.ndarray) -> Iterator[pd.DataFrame]:
+        """The rows of each `pile` number in turn. One pass sorts them into files in a temporary folder."""
         with TemporaryDirectory(prefix="pyrometer-") as folder:
-            paths = [f"{folder}/{pile}" for pile in range(count)]
+            paths = {number: f"{folder}/{number}" for number in np.unique(pile)}
             with ExitStack() as files:
-                piles: list[pa.ipc.RecordBatchStreamWriter] = []
+                writers, end = {}, 0
                 for record in self._records():
-                    piles = piles or [
-                        files.enter_context(pa.ipc.new_stream(path, record.schema)) for path in paths
-                    ]
-                    for pile, share in zip(
-                        piles, np.array_split(random.permutation(len(record)), count), strict=True
-                    ):
-                        pile.write_batch(record.take(share))
-            for path in paths:
+                    start, end = end, end + len(record)
+                    for number, path in paths.items():
+                        if number not in writers:
+                            writers[number] = files.enter_context(pa.ipc.new_stream(path, record.schema))
+                        writers[number].write_batch(record.filter(pile[start:end] == number))
+            for path in paths.values():
                 with pa.OSFile(path) as file:
-                    dealt = _frame(pa.ipc.open_stream(file).read_all())
-                yield from shuffled(dealt, 2 * rows)
+                    table = _frame(pa.ipc.open_stream(file).read_all())
+                yield table
 
     def _records(self, names: list[str] | None = None) -> Iterator[pa.RecordBatch]:
         with (
@@ -104,20 +102,43 @@ def in_order(data: Data, rows: int) -> Iterator[pd.DataFrame]:
             yield table if len(table) <= rows else table.iloc[start : start + rows]
 
 
-def shuffled(data: Data, rows: int) -> Iterator[pd.DataFrame]:
-    """Random batches of about `rows`."""
+def shuffled(data: Data, rows: int, unit: str | None = None) -> Iterator[pd.DataFrame]:
+    """Random batches of about `rows`, however the table is sorted. Small units stay whole."""
     if isinstance(data, Batches):
-        yield from data.shuffled(rows)
+        count = min(-(-len(data) // rows), _MOST_PILES)
+        for seed, pile in enumerate(data.dealt((_lots(data, rows, unit) * count).astype(np.uint8)), 1):
+            yield from _parts(pile, 2 * rows, unit, seed)
     else:
-        for share in np.array_split(np.random.default_rng(0).permutation(len(data)), -(-len(data) // rows)):
-            yield data.iloc[np.sort(share)]
+        yield from _parts(data, rows, unit, 0)
 
 
-def sample(data: Data, rows: int) -> pd.DataFrame:
-    """All the rows, or a random `rows` of them if there are more."""
+def sample(data: Data, rows: int, unit: str | None = None) -> pd.DataFrame:
+    """All the rows, or about `rows` at random if there are more. Small units stay whole."""
     if len(data) > rows:
-        data = data.take(np.sort(np.random.default_rng(0).choice(len(data), rows, replace=False)))
+        data = data.take(np.flatnonzero(_lots(data, rows, unit) < rows / len(data)))
     return data.load() if isinstance(data, Batches) else data
+
+
+def _parts(table: pd.DataFrame, rows: int, unit: str | None, seed: int) -> Iterator[pd.DataFrame]:
+    if len(table) <= rows:
+        yield table
+    else:
+        numbers = (_lots(table, rows, unit, seed) * -(-len(table) // rows)).astype(int)
+        yield from (table.take(part) for part in pd.Series(numbers).groupby(numbers).indices.values())
+
+
+def _lots(data: Data, rows: int, unit: str | None, seed: int = 0) -> np.ndarray:
+    """A uniform draw for each row. A unit, such as a user, that is small beside `rows` has one for all its rows.
+
+    One row of each of many users would show nothing of how users differ.
+    """
+    random = np.random.default_rng(seed)
+    lots = random.random(len(data))
+    if unit is None:
+        return lots
+    codes = pd.factorize(column(data.load(unit) if isinstance(data, Batches) else data, unit))[0] + 1
+    sizes = np.bincount(codes)
+    return np.where((sizes <= rows / _FEWEST_UNITS)[codes], random.random(len(sizes))[codes], lots)
 
 
 def _frame(records: pa.RecordBatch | pa.Table) -> pd.DataFrame:

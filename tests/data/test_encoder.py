@@ -101,4 +101,10 @@ def test_batches_shuffle_a_sorted_file_and_lose_no_row(tmp_path, monkeypatch):
     assert all(0.35 < (part.word == "a").mean() < 0.65 for part in parts)
     assert sorted(pd.concat(parts).x) == list(range(1000))
     part = batches.sample(data.take(np.arange(500, 1000)), 10)
-    assert len(part) == 10 and (part.x == part.index).all() and part.x.min() >= 500
+    assert 3 < len(part) < 20 and (part.x == part.index).all() and part.x.min() >= 500
+
+
+def test_small_units_stay_whole_and_large_ones_are_spread():
+    table = pd.DataFrame({"user": np.minimum(np.arange(8000) // 4, 1000)})
+    users = [set(part.user) for part in batches.shuffled(table, 2000, "user")]
+    assert set.intersection(*users) == {1000} and sum(map(len, users)) == 1000 + len(users)

@@ -16,8 +16,10 @@ CLEAN = """id,city,price,sold,day
 12,NA,13000,yes,2024-03-02
 """
 SPELLINGS = {
-    "semicolons": "id;city;price;sold;day\n007;Zürich;1.200,5;JA;25.01.2024\n7;None;-950;nein;01.02.2024\n12;NA;13.000;ja;02.03.2024",
-    "money": 'id,city,price,sold,day\n007,Zürich,"$1,200.50",TRUE,1/25/2024\n7,None,($950),FALSE,2/1/2024\n12,NA,"$13,000",TRUE,3/2/2024',
+    "semicolons": "id;city;price;sold;day\n007;Zürich;1.200,5;JA;25.01.2024\n"
+    "7;None;-950;nein;01.02.2024\n12;NA;13.000;ja;02.03.2024",
+    "money": 'id,city,price,sold,day\n007,Zürich,"$1,200.50",TRUE,1/25/2024\n'
+    '7,None,($950),FALSE,2/1/2024\n12,NA,"$13,000",TRUE,3/2/2024',
     "tabs": CLEAN.replace(",", "\t"),
     "spaces": CLEAN.replace(",", " , "),
     "title": "Sales report,,,,\nExported,2024-05-01\n\n" + CLEAN,

@@ -7,7 +7,7 @@ import pyro
 import pyro.distributions as dist
 from torch import Tensor
 
-from pyrometer.models.regression.model import Design, observe_outcome, sample_weights, scale_prior
+from pyrometer.models.regression.model import LEVEL_SCALE, Design, observe_outcome, sample_weights
 
 
 def segmented(design: Design, outcome: Tensor | None = None, *, personal: list[str], segments: int) -> None:
@@ -17,7 +17,9 @@ def segmented(design: Design, outcome: Tensor | None = None, *, personal: list[s
     shares = pyro.sample("segment_shares", dist.Dirichlet(design.unit.new_full([segments], 4.0)))
     centre_prior = dist.Normal(0, design.unit).expand([segments]).to_event(1)
     centres = {name: pyro.sample(f"{name}.centres", centre_prior) for name in personal}
-    scales = {name: pyro.sample(f"{name}.scale", scale_prior(design.unit)) for name in personal}
+    # Firmer than without segments: a scale near 0 would pin each user to a centre, and the chains with them.
+    spread_prior = dist.LogNormal((LEVEL_SCALE * design.unit).log(), 0.4)
+    scales = {name: pyro.sample(f"{name}.scale", spread_prior) for name in personal}
     with pyro.plate("users", design.levels[personal[0]].size, device=design.unit.device):
         segment = pyro.sample("segment", dist.Categorical(shares))
         for name in personal:

@@ -23,17 +23,18 @@ def design(prior: Prior, rows: Encoded) -> Design:
     loadings = block_diag(np.zeros((0, 0)), *(curve.loadings for curve in layout.curves))
     used = np.flatnonzero(basis.sum(0))  # much of a surface has no rows near it
     roughness = [evidence.scales[curve.name] for curve in layout.curves for _ in range(curve.size)]
-    variances, where = np.diag(prior.posterior()[1]), slices(evidence.joint)
+    curvatures = {site: np.diag(evidence.curvature)[part] for site, part in slices(evidence.joint).items()}
+    curvatures |= {site: each[1] for site, each in evidence.apart.items()}
     levels = {}
     for effect in layout.effects:
-        site, scale, (index, value) = effect.site, evidence.scales[effect.name], effect.locate(rows)
-        variance = variances[where[site]] if site in where else prior.posterior_apart(site)[1]
+        scale, (index, value) = evidence.scales[effect.name], effect.locate(rows)
+        strength = curvatures[effect.site].clip(0) * scale**2  # of a level's own rows, against its prior
         levels[effect.name] = Levels(
-            len(variance),
+            len(strength),
             torch.tensor(index),
             None if effect.slope_on is None else _tensor(value),
             None if effect.sampled else _tensor(scale),
-            _tensor((1 - variance / scale**2).clip(0, 1)),
+            _tensor(strength / (1 + strength)),
         )
     return Design(
         _tensor(layout.centre),

@@ -5,7 +5,6 @@
 Features are standardised, and `unit` is the predictor's typical spread, so one set of priors suits any table.
 """
 
-import math
 from typing import NamedTuple
 
 import pyro
@@ -80,14 +79,10 @@ def sample_effect(name: str, levels: Levels, unit: Tensor) -> Tensor:
     """effect ~ Normal(0, scale) for each level, so that levels with few rows are drawn towards the rest."""
     if levels.scale is not None:
         return pyro.sample(f"{name}.effect", dist.Normal(0, levels.scale).expand([levels.size]).to_event(1))
-    scale = pyro.sample(f"{name}.scale", scale_prior(unit))
+    scale = pyro.sample(f"{name}.scale", dist.LogNormal((LEVEL_SCALE * unit).log(), LOG_SCALE_SD))
     # Any centring gives the same prior. This one leaves no funnel (Papaspiliopoulos, Roberts and Sköld 2007).
     raw = pyro.sample(f"{name}.raw", dist.Normal(0, scale**levels.centring).to_event(1))
     return pyro.deterministic(f"{name}.effect", scale ** (1 - levels.centring) * raw)
-
-
-def scale_prior(unit: Tensor) -> dist.LogNormal:
-    return dist.LogNormal(unit.log() + math.log(LEVEL_SCALE), LOG_SCALE_SD)
 
 
 def predictor(design: Design, weights: Weights) -> Tensor:

@@ -12,12 +12,38 @@ from scipy.sparse.linalg import LinearOperator, cg
 
 from pyrometer.data.encoder import Encoded
 from pyrometer.errors import InputError
-from pyrometer.models.regression.evidence import Evidence, Prior, invert
+from pyrometer.models.regression.evidence import Evidence, Prior, invert, tuned
 from pyrometer.models.regression.families import Family
 
 MOST_STEPS = 200
 _STALE = 0.1  # the relative change in the rows' weights at which the curvature is computed again
 _SWEEPS = 3  # of backfitting, where several categories are kept apart
+
+
+def settle(
+    prior: Prior,
+    rows: Encoded,
+    y: np.ndarray,
+    family: Family,
+    start: np.ndarray | None = None,
+    rounds: int = 12,
+) -> tuple[Evidence, np.ndarray]:
+    """`absorb` the rows and tune the scales in turn, until neither the scales nor the noise moves by 5%.
+
+    The quadratic is taken about the fit, so one taken under the wrong scales would keep their bias for good.
+    """
+    for _ in range(rounds):
+        past = prior.evidence
+        evidence, fitted = absorb(prior, rows, y, family, start)
+        evidence = tuned(prior.layout, evidence, prior.given)
+        ratios = [evidence.scales[effect.name] / past.scales[effect.name] for effect in prior.layout.effects]
+        if np.abs(np.log([evidence.noise / past.noise, *ratios])).max() < 0.05:
+            break
+        prior, start = (
+            replace(prior, evidence=replace(past, scales=evidence.scales, noise=evidence.noise)),
+            fitted,
+        )
+    return evidence, fitted
 
 
 def absorb(

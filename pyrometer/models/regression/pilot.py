@@ -7,10 +7,10 @@ import numpy as np
 
 from pyrometer.data.encoder import Encoded, Encoder
 from pyrometer.models.regression.curves import Axis, Curve
-from pyrometer.models.regression.evidence import Evidence, Prior, tuned
+from pyrometer.models.regression.evidence import Evidence, Prior
 from pyrometer.models.regression.families import Family
 from pyrometer.models.regression.layout import Effect, Layout
-from pyrometer.models.regression.newton import absorb
+from pyrometer.models.regression.newton import settle
 from pyrometer.models.regression.pairs import choose_pairs
 
 KNOTS = 9
@@ -18,7 +18,6 @@ REACH = 0.5  # the share of a column's knots over which its curve stays alike
 MOST_CURVE_WEIGHTS = 300
 SAMPLED_LEVELS = 30  # from here a category's scale is well enough determined to sample without a funnel
 _ROWS_A_KNOT = 15
-_MOST_ROUNDS = 12
 
 
 def smooth_curves(encoder: Encoder, rows: Encoded) -> tuple[Curve, ...]:
@@ -49,7 +48,7 @@ def fit_pilot(
     layout: Layout, rows: Encoded, y: np.ndarray, family: Family, pairs: int
 ) -> tuple[Layout, Evidence]:
     """The layout with up to `pairs` surfaces added, and the rows' evidence at tuned scales."""
-    evidence, fitted = _settle(layout, rows, y, family, None, None)
+    evidence, fitted = settle(Prior(layout, Evidence.none(layout)), rows, y, family)
     if not pairs:
         return layout, evidence
     slope, weight = family.derivatives(y, fitted, np.zeros(len(y)), evidence.noise)
@@ -59,31 +58,8 @@ def fit_pilot(
     )
     if surfaces := choose_pairs(layout.encoder, rows, slope, weight, pairs, ranking):
         layout = replace(layout, curves=(*layout.curves, *surfaces))
-        evidence, _ = _settle(layout, rows, y, family, evidence, fitted)
+        evidence, _ = settle(Prior(layout, Evidence.none(layout, evidence)), rows, y, family, fitted)
     return layout, evidence
-
-
-def _settle(
-    layout: Layout,
-    rows: Encoded,
-    y: np.ndarray,
-    family: Family,
-    last: Evidence | None,
-    fitted: np.ndarray | None,
-) -> tuple[Evidence, np.ndarray]:
-    """Fit the weights and tune the scales in turn, until neither the scales nor the noise moves by 10%."""
-    for _ in range(_MOST_ROUNDS):
-        before = Evidence.none(layout, last)
-        last, fitted = absorb(Prior(layout, before), rows, y, family, fitted)
-        last = tuned(layout, last, {})
-        ratios = [
-            last.noise / before.noise,
-            *(last.scales[name] / scale for name, scale in before.scales.items()),
-        ]
-        if np.abs(np.log(ratios)).max() < 0.1:
-            break
-    assert last is not None and fitted is not None
-    return last, fitted
 
 
 def notes(encoder: Encoder, rows: Encoded) -> tuple[str, ...]:

@@ -28,14 +28,12 @@ from pyrometer.models.regression.belief import Belief
 from pyrometer.models.regression.evidence import Evidence, Prior, tuned
 from pyrometer.models.regression.families import Family
 from pyrometer.models.regression.layout import Layout
-from pyrometer.models.regression.newton import absorb
+from pyrometer.models.regression.newton import settle
 from pyrometer.models.regression.online import Online, review_gaussian, too_long
 
 FEWEST_ROWS = 3
 MOST_NUMBERS = 2000
-PILOT_ROWS = (
-    100_000  # terms are chosen on a sample of this many, and a longer table's default method is online
-)
+PILOT_ROWS = 100_000  # a longer table has its terms chosen on a sample, and is fitted online by default
 MOST_CELLS = 250_000_000  # in the Pyro model's matrices: 2 GB
 _BATCH_ROWS = 200_000
 _BATCH_CELLS = 20_000_000
@@ -118,7 +116,7 @@ class Regression(Scenario):
         return (data.take(train.index), data.take(test.index)) if isinstance(data, Batches) else (train, test)
 
     def encode(self, data: Data) -> Problem:
-        table = sample(data, PILOT_ROWS)
+        table = sample(data, PILOT_ROWS, *self.groups[:1])
         encoder, groups, slopes = self._features(table)
         rows, y = encoder.encode(table), self.observed(table)
         smooth = self.terms == "smooth"
@@ -132,10 +130,8 @@ class Regression(Scenario):
         )
         if not scenario.long:
             return scenario._problem(table)
-        if self.priors:
-            scenario._problem(
-                table.iloc[:FEWEST_ROWS]
-            )  # refuses a prior that fits no site, before the long pass
+        if self.priors:  # refuse a prior that fits no site before the long pass
+            scenario._problem(table.iloc[:FEWEST_ROWS])
         scenario = scenario._absorb(Evidence.none(*learned), data)
         width = sum(len(curve.loadings) for curve in scenario.layout.curves) + table.shape[1]
         if not isinstance(data, Batches) and len(data) * width <= MOST_CELLS:
@@ -249,11 +245,11 @@ class Regression(Scenario):
             encoder, rows = layout.encoder.grow(table)
             layout = replace(layout, encoder=encoder)
             prior = Prior(layout, evidence.grown(layout, given), given)
-            evidence = tuned(
-                layout, absorb(prior, rows, self.observed(table), self.family)[0], given, steps=3
-            )
+            rounds = 1 if self.family.noisy else 4  # a Gaussian likelihood is its own quadratic
+            evidence, _ = settle(prior, rows, self.observed(table), self.family, rounds=rounds)
         return replace(self, learned=(layout, evidence))
 
     def _batches(self, data: Data) -> Iterator[pd.DataFrame]:
         """In random order, since a Gaussian that has seen only one kind of row misjudges the next."""
-        return shuffled(data, min(_BATCH_ROWS, _BATCH_CELLS // len(self.evidence.information)))
+        rows = min(_BATCH_ROWS, _BATCH_CELLS // len(self.evidence.information))
+        return shuffled(data, rows, *self.groups[:1])
