@@ -66,7 +66,7 @@ def normal():
 
 
 def cold_start(seeds=20, visitors=150):
-    """Half the items are new. Each visitor is shown one, and rates it. Regret is against their best unseen."""
+    """Half the items are new. Each visitor rates the one shown, and regrets their best unseen item."""
     regret = {"thompson": np.zeros(seeds), "mean": np.zeros(seeds)}
     for seed in range(seeds):
         table, truth = ratings(seed, users=200, items=40, count=4000)
@@ -85,7 +85,7 @@ def cold_start(seeds=20, visitors=150):
                 )
     gap = regret["mean"] - regret["thompson"]
     print(
-        f"regret over {seeds} seeds: Thompson {regret['thompson'].mean():.1f}, greedy {regret['mean'].mean():.1f}, "
+        f"mean regret: Thompson {regret['thompson'].mean():.1f}, greedy {regret['mean'].mean():.1f}, "
         f"gap {gap.mean():.1f} ± {gap.std(ddof=1) / seeds**0.5:.1f}"
     )
 

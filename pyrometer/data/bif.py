@@ -1,4 +1,4 @@
-"""Bayesian networks in the Interchange Format (BIF 0.15), as bnlearn, pgmpy, pyAgrum and JavaBayes write it."""
+"""Bayesian networks in the Interchange Format (BIF 0.15)."""
 
 import gzip
 import math
@@ -18,7 +18,8 @@ MOST_ENTRIES = 20_000_000  # in all the tables, which a `default` line could mak
 ROUNDING = 0.02  # how far from 1 a row may sum, as 0.33, 0.33, 0.33 does
 
 _TOKEN = re.compile(
-    r"""(?P<skip> \s+ | //[^\n]* | /\*.*?(?:\*/|\Z) | (?<![^\s{;]) property \s (?!\s*[{,}|)]) (?:"[^"]*"|[^;"{}])* ; )
+    r"""(?P<skip> \s+ | //[^\n]* | /\*.*?(?:\*/|\Z)
+          | (?<![^\s{;]) property \s (?!\s*[{,}|)]) (?:"[^"]*"|[^;"{}])* ; )
       | "(?P<quoted> [^"\n]* )" | (?P<mark> [{}()\[\],;|] ) | (?P<word> (?:(?!//|/\*)[^\s{}()\[\],;|])+ )""",
     re.VERBOSE | re.DOTALL,
 )

@@ -13,7 +13,7 @@ from pyrometer.errors import InputError
 @stored("node")
 @dataclass(frozen=True, eq=False)
 class Node:
-    """`table[i, j, k]` is the probability of state k when the first parent is in state i and the second in j."""
+    """`table[i, j, k]` is the probability of state k, given two parents in states i and j."""
 
     states: tuple[str, ...]
     parents: tuple[str, ...]

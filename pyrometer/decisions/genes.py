@@ -11,8 +11,8 @@ from pyrometer.models.gene_expression.scenario import GeneExpression
 def genes(fit: Fit, threshold: float = 0.05) -> pd.DataFrame:
     """The genes, likeliest first, with their `probability` of mattering.
 
-    A gene matters if one sd of it moves the trait by more than `threshold` of the trait's sd. `effect`, with its
-    90% interval from `lower` to `upper`, is the change in the trait for one unit of the gene.
+    A gene matters if one sd of it moves the trait by more than `threshold` of the trait's sd. `effect` is
+    the change in the trait for one unit of the gene, with its 90% interval from `lower` to `upper`.
     """
     scenario = fit.scenario
     if not isinstance(scenario, GeneExpression) or not scenario.matrix:

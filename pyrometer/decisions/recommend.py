@@ -21,7 +21,7 @@ def recommend(
     strategy: Literal["thompson", "mean"] = "thompson",
     seed: int | None = None,
 ) -> pd.DataFrame:
-    """The `k` best items that `user` has not rated: `item`, the `score` that ranked it, `mean` and `epistemic_sd`.
+    """`user`'s `k` best unrated items: `item`, the `score` that ranked it, `mean` and `epistemic_sd`.
 
     "thompson" ranks by one posterior draw, so an item comes first as often as it is likely to be the best
     (Thompson 1933). The draw differs from call to call unless `seed` is given. "mean" never explores.

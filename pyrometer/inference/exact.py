@@ -94,8 +94,8 @@ class Exact:
         terms = Terms(problem.to(torch.device("cpu")))
         if terms.rest:
             raise Unsupported(
-                f"exact needs every latent to take finitely many values, and {next(iter(terms.rest))!r} does not. "
-                "Use nuts, gibbs or a guide such as normal."
+                f"exact needs latents that take finitely many values, and {next(iter(terms.rest))!r} "
+                "does not. Use nuts, gibbs or a guide such as normal."
             )
         if not terms.sites:
             raise Unsupported("The model has no latent site, so there is nothing to infer.")

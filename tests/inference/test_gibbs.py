@@ -37,7 +37,7 @@ def shift_given(values):
     return dist.Normal((1 + values["z"] @ Y) / precision, precision**-0.5)
 
 
-@pytest.mark.parametrize("settings", [{}, {"conditionals": {"shift": shift_given}}], ids=["nuts", "own"])
+@pytest.mark.parametrize("settings", [{}, {"kernel": "metropolis"}, {"conditionals": {"shift": shift_given}}])
 def test_mixture_matches_quadrature(settings):
     grid = np.linspace(-5, 7, 1201)
     on, off = 0.4 * stats.norm.pdf(Y.numpy(), grid[:, None]), 0.6 * stats.norm.pdf(Y.numpy())

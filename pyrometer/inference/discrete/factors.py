@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -31,10 +32,8 @@ class Factor:
         if not fixed:
             return self
         table = self.table[..., 0].transpose(kept + fixed)
-        return Factor(
-            tuple(self.scope[axis] for axis in kept),
-            table[(..., *[states[:, self.scope[axis]] for axis in fixed])],
-        )
+        index: Any = (..., *[states[:, self.scope[axis]] for axis in fixed])
+        return Factor(tuple(self.scope[axis] for axis in kept), table[index])
 
 
 def tabulate(terms: Terms, links: sparse.csr_array) -> list[Factor]:
@@ -56,7 +55,10 @@ def tabulate(terms: Terms, links: sparse.csr_array) -> list[Factor]:
                 scope = tuple(links.indices[links.indptr[term] : links.indptr[term + 1]].tolist())
                 axes = [colour_of[variable] for variable in scope]
                 grid = np.moveaxis(values[: math.prod(shape), term].reshape(shape), axes, range(len(axes)))
-                cut = (*[slice(terms.sizes[variable]) for variable in scope], *[0] * (len(shape) - len(axes)))
+                cut: Any = (
+                    *[slice(terms.sizes[variable]) for variable in scope],
+                    *[0] * (len(shape) - len(axes)),
+                )
                 tables[scope] = tables.get(scope, 0) + np.asarray(grid[cut])[..., None]
     factors = [Factor(scope, table) for scope, table in tables.items()]
     verify(terms, factors, terms.random(PROBES))
@@ -72,7 +74,7 @@ def verify(terms: Terms, factors: list[Factor], states: np.ndarray) -> None:
     """Refuse tables that do not give the model's own density at `states`."""
     if not np.allclose(log_weight(factors, states), terms(states).sum(1), rtol=1e-5, atol=1e-4):
         raise Unsupported(
-            "The model's density is not the product of the tables read from it: it draws random numbers outside "
+            "The model's density differs from the tables read from it: it draws random numbers outside "
             "pyro.sample, or a dependence shows only at rare values. Index discrete values as tensors."
         )
 
@@ -90,8 +92,8 @@ def _passes(terms: Terms, links: sparse.csr_array) -> list[list[_Member]]:
         shape = tuple(int(terms.sizes[variables[colour == each]].max()) for each in np.unique(colour)) or (1,)
         if math.prod(shape) * terms.count > MOST_VALUES:
             raise TooLarge(
-                f"The site {name!r} ties {len(shape)} discrete variables together, and their table would not fit "
-                "in memory. Use gibbs."
+                f"The site {name!r} ties {len(shape)} discrete variables together, and their table would "
+                "not fit in memory. Use gibbs."
             )
         group = next((group for group in passes if group[0].isdisjoint(variables.tolist())), None)
         if group is None:

@@ -1,7 +1,7 @@
 """Which variables each term depends on.
 
-Following values through the model tells which sites a term reads. Which of their elements it reads is found by
-changing them: an element of a plate most often matters only to the terms at its own index.
+Following values through the model tells which sites a term reads. Which of their elements it reads is found
+by changing them: an element of a plate most often matters only to the terms at its own index.
 """
 
 import numpy as np
@@ -20,7 +20,8 @@ def scopes(terms: Terms) -> sparse.csr_array:
     rows, columns = [np.zeros(0, int)], [np.zeros(0, int)]
     doubtful = []
     for name, index in terms.index.items():
-        sure, unsure = [], []
+        sure: list[np.ndarray] = []
+        unsure: list[np.ndarray] = []
         for parent in sorted((terms.parents[name] | terms.maybe[name]) & terms.sites.keys()):
             variables = terms.sites[parent].variables
             if (name, parent) in aligned:

@@ -45,7 +45,8 @@ class Terms:
     sizes: how many values each variable can take.
     index: for each sample site, the positions of its terms, in the shape of its log probability.
     bounded: those of `rest` whose bounds depend on a discrete or skipped site.
-    parents: the discrete or skipped sites that its terms are computed from. `maybe` adds those that passed through Python.
+    parents: the discrete or skipped sites that its terms are computed from.
+    maybe: those whose values had reached Python by then, and so may have steered it.
     """
 
     def __init__(self, problem: Problem, skip: frozenset[str] = frozenset()) -> None:
@@ -102,8 +103,8 @@ class Terms:
         found = {name: n for name, n in nodes.items() if n["type"] == "sample" and not site_is_subsample(n)}
         if changed := found.keys() ^ {*self.index, *self.derived}:
             raise Unsupported(
-                f"The site {min(changed)!r} exists for some values of the latents and not for others, which no "
-                "method serves. Sample it always, and switch it off with pyro.poutine.mask."
+                f"The site {min(changed)!r} exists for some values of the latents and not for others, which "
+                "no method serves. Sample it always, and switch it off with pyro.poutine.mask."
             )
         return found
 
@@ -150,13 +151,11 @@ class _Survey(Messenger):
         if site["value"] is None and not site_is_subsample(site):
             family, escaped = site["fn"], self.influence.escaped
             try:
-                site["value"] = family.sample()
+                value = family.sample()
             except NotImplementedError:  # an improper prior
-                site["value"] = torch.zeros(family.shape())
-            if self.double and site["value"].is_floating_point():
-                site["value"] = site["value"].double()
-            if not isinstance(unwrapped(family), Delta):
-                site["value"] = _scatter(site["value"], family.support)
+                value = torch.zeros(family.shape())
+            value = value.double() if self.double and value.is_floating_point() else value
+            site["value"] = value if isinstance(unwrapped(family), Delta) else _scatter(value, family.support)
             self.influence.escaped = escaped
 
     def _pyro_post_sample(self, site: dict[str, Any]) -> None:

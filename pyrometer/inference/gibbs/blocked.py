@@ -2,7 +2,7 @@
 
 Jensen, Kjærulff and Kong (1995), "Blocking Gibbs sampling in very large probabilistic expert systems".
 Zeros in the tables can cut the states into islands, between which small blocks cannot move. So blocks are as
-large as `block_size` allows and overlap, and where a zero still spans blocks the chains must show that they are free.
+large as `block_size` allows and overlap. Where a zero still spans blocks, the chains must prove free.
 """
 
 from collections import defaultdict
@@ -32,7 +32,7 @@ class _Block:
 
 
 class BlockedChains(Chains):
-    """Chains over the variables of `factors`. `blocks` of None are chosen to keep tables within `block_size`."""
+    """Chains over the variables of `factors`. With no `blocks`, they are chosen to fit `block_size`."""
 
     plan = Plan(draws=100, max_draws=4000)
 
@@ -62,12 +62,12 @@ class BlockedChains(Chains):
                 raise InputError("The observations are impossible: the model gives them probability zero.")
             return
         for heat in np.linspace(0.05, 1, max(sweeps // 2, EXPLORING_SWEEPS)):
-            # A zero costs ever more, but stays finite so that a chain can cross it on its way to a possible state.
+            # A zero costs ever more, but stays finite so that a chain can cross it to a possible state.
             self._sweep(self.states, [_softened(factor, heat) for factor in self.factors])
         possible = np.flatnonzero(log_weight(self.factors, self.states) > -np.inf)
         if not len(possible):
             raise InputError(
-                "No chain found a state that the model allows: the observations are impossible, or nearly so. "
+                "No chain found a possible state: the observations are impossible, or nearly so. "
                 "exact can tell which."
             )
         self.states = self.states[np.resize(possible, len(self.states))]
@@ -97,7 +97,7 @@ class BlockedChains(Chains):
         return found + check(
             not names,
             f"Zeros in the tables may trap the chains: they cannot be shown to reach every value of "
-            f"{', '.join(names[:5])}. Raise block_size, block those sites with their neighbours, or use exact.",
+            f"{', '.join(names[:5])}. Raise block_size, block them with their neighbours, or use exact.",
         )
 
     def _sweep(self, states: np.ndarray, factors: list[Factor]) -> None:
@@ -139,7 +139,7 @@ class BlockedChains(Chains):
         return all(any(block.free.issuperset(each) for block in self.blocks) for each in groups)
 
     def _unreached(self, draws: np.ndarray) -> np.ndarray:
-        """Whether each variable has a value that no table rules out and the first chain cannot be walked to."""
+        """Whether each variable has a value that the tables allow and the first chain cannot reach."""
         sizes, variables = self.terms.sizes, np.arange(self.terms.width)
         flat = [Factor(f.scope, np.where(f.table > -np.inf, 0, -np.inf)) for f in self.factors]
         walkers = draws[0, self.random.integers(draws.shape[1], size=256)]

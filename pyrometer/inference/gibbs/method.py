@@ -15,15 +15,16 @@ from pyrometer.inference.discrete.structure import scopes
 from pyrometer.inference.discrete.terms import Terms
 from pyrometer.inference.gibbs.blocked import BlockedChains
 from pyrometer.inference.gibbs.sitewise import Conditional, SitewiseChains
-from pyrometer.inference.gibbs.within import NutsWithin, Remainder
+from pyrometer.inference.gibbs.within import within
 from pyrometer.inference.method import Context
+from pyrometer.inference.metropolis import Metropolis
 from pyrometer.inference.nuts import NUTS
 from pyrometer.inference.problem import Problem
 from pyrometer.inference.sampler import Chains, Sampler
 
 
 class Conditionals(Chains, Protocol):
-    """What `Scenario.conditionals` returns: chains whose `step` is one sweep of the model's own conditionals."""
+    """What `Scenario.conditionals` returns: chains whose `step` sweeps the model's own conditionals."""
 
     def start(self, chains: int | None, warmup: int | None) -> None:
         """Spread the chains out and warm them up. None leaves a setting to the model."""
@@ -68,9 +69,9 @@ class Gibbs(Sampler):
         conditionals = self.conditionals or {}
         terms = Terms(problem.to(torch.device("cpu")), frozenset(conditionals))
         self._refuse_unserved(terms)
-        nuts = NUTS(chains=self.chains, warmup=self.warmup)
+        kernel = (NUTS if self.kernel == "nuts" else Metropolis)(chains=self.chains, warmup=self.warmup)
         if not terms.sites and not conditionals:
-            return nuts.start(problem, context)
+            return kernel.start(problem, context)
         links = scopes(terms)
         if not terms.rest:
             with suppress(TooLarge):
@@ -85,9 +86,7 @@ class Gibbs(Sampler):
         if terms.rest.keys() == conditionals.keys():
             others.warm_up(300 if self.warmup is None else self.warmup)
             return others
-        others.warm_up(2)
-        target = Remainder(others, context)
-        return NutsWithin(nuts, target, target.starts(len(others.states)))
+        return within(kernel, others, context)
 
     def _refuse_unserved(self, terms: Terms) -> None:
         if not terms.sites and not terms.rest:
@@ -99,7 +98,7 @@ class Gibbs(Sampler):
         for name, support in terms.supports.items():
             if support.is_discrete and name not in (self.conditionals or {}):
                 raise Unsupported(
-                    f"gibbs cannot list the values of {name!r}. Give its conditional, with Gibbs(conditionals=...), "
+                    f"gibbs cannot list the values of {name!r}. Give Gibbs(conditionals=...) for it, "
                     "or write it as a Categorical over the values that matter."
                 )
 

@@ -1,7 +1,7 @@
 """Gibbs on the model itself, for when it has continuous sites or tables too large to write out.
 
-Discrete variables that share no term are conditionally independent, so they are drawn together: a plate of any
-length takes one run of the model for each value in its support.
+Discrete variables that share no term are conditionally independent, so they are drawn together: a plate of
+any length takes one run of the model for each value in its support.
 """
 
 import math
@@ -141,8 +141,8 @@ class SitewiseChains(Chains):
         gap = terms.sum(1) - conditional.log_prob(draws).reshape(8, -1).sum(1).numpy()
         if not np.ptp(gap) <= 0.01 + 1e-5 * np.abs(terms).sum(1).min():
             raise InputError(
-                f"The conditional given for {name!r} is not the model's: their log densities differ by amounts "
-                f"{np.ptp(gap):.3g} apart. Check its algebra, or leave it out to have the site sampled for you."
+                f"The conditional given for {name!r} is not the model's: its log density is off by up to "
+                f"{np.ptp(gap):.3g}. Check its algebra, or leave it out to have the site sampled for you."
             )
 
 

@@ -13,14 +13,15 @@ from pyrometer.inference.discrete.terms import Values
 from pyrometer.inference.engine import Batched, Bundle
 from pyrometer.inference.gibbs.sitewise import SitewiseChains
 from pyrometer.inference.method import Context
-from pyrometer.inference.nuts import NutsChains
+from pyrometer.inference.metropolis import Metropolis, Walk, WalkChains
+from pyrometer.inference.nuts import NUTS, NutsChains
 from pyrometer.inference.posterior import Sites
-from pyrometer.inference.sampler import Record
+from pyrometer.inference.sampler import Chains, Record
 from pyrometer.inference.target import Evaluation, Target
 
 
 class Remainder(Target):
-    """The density of the continuous sites that `others` does not draw, given each chain's value of those it does."""
+    """The density of the continuous sites that `others` does not draw, given those that it does."""
 
     def __init__(self, others: SitewiseChains, context: Context) -> None:
         terms, given = others.terms, others.given()
@@ -63,7 +64,7 @@ class Remainder(Target):
     def _values_given(self, position: Tensor, centring: Tensor, given: Values) -> Values:
         self._hold(given)
         with torch.no_grad():
-            return self.space.constrain(position, self._weights(centring)).values
+            return self.space.constrain(position, self.weights(centring)).values
 
     def _position_given(self, values: Values, given: Values) -> Tensor:
         self._hold(given)
@@ -72,16 +73,17 @@ class Remainder(Target):
         )
 
 
-class NutsWithin(NutsChains):
-    """Every transition, in warm-up too, alternates with a sweep of the other sites."""
+class _Alternating:
+    """Makes every transition of a kernel, in warm-up too, alternate with a sweep of the other sites."""
 
-    target: Remainder
+    target: Any
+    state: Bundle
 
-    def move(self, state: Bundle, *settings: Any) -> tuple[Bundle, Tensor]:
-        return super().move(self.target.alternate(state), *settings)
+    def move(self, state: Bundle, step_size: Bundle, metric: Bundle, haste: int) -> tuple[Bundle, Tensor]:
+        return self._kernel().move(self.target.alternate(state), step_size, metric, haste)
 
     def step(self) -> Record:
-        record = super().step()
+        record = self._kernel().step()
         self.state = self.target.alternate(self.state)
         return record | self.target.others.record()
 
@@ -89,4 +91,29 @@ class NutsWithin(NutsChains):
         return self.target.others.sites(kept)
 
     def review(self, kept: Record) -> Diagnostics:
-        return self.target.others.review(kept) + super().review(kept)
+        return self.target.others.review(kept) + self._kernel().review(kept)
+
+    def _kernel(self) -> Any:
+        return super()
+
+
+class _Nuts(_Alternating, NutsChains):
+    pass
+
+
+class _Walk(_Alternating, WalkChains):
+    pass
+
+
+def within(kernel: NUTS | Metropolis, others: SitewiseChains, context: Context) -> Chains:
+    """Warmed-up chains in which `kernel` draws the continuous sites that `others` does not."""
+    others.warm_up(2)  # to leave impossible states, where the kernel could not start
+    target = Remainder(others, context)
+    state = target.starts(len(others.states))
+    if isinstance(kernel, NUTS):
+        return _Nuts(kernel, target, state)
+    chains = _Walk(
+        target, Walk(target, target.point), state, 0.234 + 0.206 / target.size, 3 * target.size + 2
+    )
+    chains.adapt(kernel.warmup)
+    return chains

@@ -41,7 +41,7 @@ def eliminable(network: Network, evidence: Mapping[str, str]) -> bool:
 
 
 def refuse_impossible(network: Network, evidence: Mapping[str, str]) -> None:
-    """Name a smallest part of the evidence that cannot happen, if there is one and elimination can find it."""
+    """Name a smallest part of the evidence that cannot happen, if elimination finds one."""
     if not _impossible(network, evidence):
         return
     clash = dict(evidence)

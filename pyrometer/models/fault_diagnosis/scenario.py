@@ -89,7 +89,7 @@ class FaultDiagnosis(Scenario):
         return self.prior_cases * self.network[node].table + self.counts.get(node, 0)
 
     def _counting(self, cases: pd.DataFrame) -> "FaultDiagnosis":
-        """This scenario with `cases` added. A case counts for each node that it shows with all its parents."""
+        """With `cases` added. A case counts for each node that it shows with all its parents."""
         columns = {str(column).strip().casefold(): column for column in cases.columns}
         codes = {}
         for name, node in self.network.items():

@@ -1,16 +1,16 @@
 """Gibbs for the horseshoe, at rows² × genes a sweep.
 
-With the coefficients integrated out, y ~ N(0, M) where M = noise² I + X D X', and D holds their prior variances.
-The scales move on that small matrix (Johndrow, Orenstein and Bhattacharya 2020), and the coefficients are then
-drawn in one block (Bhattacharya, Chakraborty and Mallick 2016).
+With the coefficients integrated out, y ~ N(0, M) where M = noise² I + X D X', and D holds their prior
+variances. The scales move on that small matrix (Johndrow, Orenstein and Bhattacharya 2020), and the
+coefficients are then drawn in one block (Bhattacharya, Chakraborty and Mallick 2016).
 """
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import torch
 from threadpoolctl import ThreadpoolController
-from torch.distributions import Distribution
 
 from pyrometer.diagnostics.findings import Diagnostics
 from pyrometer.inference.gibbs import Conditionals
@@ -26,9 +26,7 @@ WIDE = 500  # genes
 class HorseshoeChains(Conditionals):
     """`x` has centred columns. `priors` holds the model's distribution for each of `SCALES`."""
 
-    def __init__(
-        self, x: np.ndarray, y: np.ndarray, priors: Mapping[str, Distribution], context: Context
-    ) -> None:
+    def __init__(self, x: np.ndarray, y: np.ndarray, priors: Mapping[str, Any], context: Context) -> None:
         self.rows, self.mean, self.priors, self.context = len(y), y.mean(), priors, context
         # The data count only through the span of x, which for a tall table is much smaller than its rows.
         basis, singular, right = np.linalg.svd(x, full_matrices=False)

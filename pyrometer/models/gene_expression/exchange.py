@@ -1,7 +1,7 @@
-"""Moves that switch genes on and off, and trade one for a correlated other, with the coefficients integrated out.
+"""Moves that switch genes on and off, and trade one for another, with the coefficients integrated out.
 
-Given its coefficient, a local scale can only creep, and of two correlated genes the one in the model keeps the
-other out. Changing two variances in D changes M by rank two, so each move costs little (the Woodbury identity).
+Given its coefficient, a local scale can only creep, and of two correlated genes the one in the model keeps
+the other out. Changing two variances in D changes M by rank two, so by Woodbury's identity a move is cheap.
 """
 
 import math
@@ -31,7 +31,7 @@ def log_half_cauchy(local: np.ndarray) -> np.ndarray:
 
 
 class Exchange:
-    """Picks genes by weights that are learned in warm-up and fixed afterwards, which keeps the chain exact."""
+    """Picks genes by weights learned in warm-up and then fixed, which keeps the chain exact."""
 
     def __init__(self, x: np.ndarray, y: np.ndarray, random: np.random.Generator) -> None:
         self.x, self.y, self.random = x, y, random
@@ -111,7 +111,7 @@ class Exchange:
 
 
 def _try(products: np.ndarray, place: list[int], change: list[float], needed: float) -> bool:
-    """Add `change` to two variances if the log likelihood gains more than `needed`, updating [X y]' M⁻¹ [X y].
+    """Add `change` to two variances if the log likelihood gains over `needed`, updating [X y]' M⁻¹ [X y].
 
     The 2 × 2 algebra is on plain floats, which at this size are ten times faster than arrays.
     """

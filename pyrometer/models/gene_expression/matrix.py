@@ -1,4 +1,4 @@
-"""From a wide table to a standardised matrix, without a pass through pandas for each of thousands of columns."""
+"""From a wide table to a standardised matrix, without a pass through pandas for each column."""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass

@@ -14,7 +14,7 @@ from pyrometer.data.records import stored
 @stored("recommender_ids")
 @dataclass(frozen=True, eq=False)
 class Ids:
-    """One side's ids. `activity` is log(1 + ratings) at the fit, less its mean, and `idle` is a newcomer's."""
+    """One side's ids. `activity` is log(1 + ratings) at the fit, centred, and `idle` is a newcomer's."""
 
     names: list[str] = field(default_factory=list)
     activity: np.ndarray = field(default_factory=lambda: np.zeros(0))

@@ -1,11 +1,12 @@
 """Blocked Gibbs for the factorisation: each user's bias and factors as one block, then each item's."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.distributions import Distribution, Gamma
+from torch.distributions import Gamma
 
 from pyrometer.diagnostics.findings import Diagnostics
 from pyrometer.inference.gibbs import Conditionals
@@ -30,7 +31,7 @@ class FactorChains(Conditionals):
         item_activity: Tensor,
         rank: int,
         rating: Tensor,
-        priors: Mapping[str, Distribution],
+        priors: Mapping[str, Any],
         context: Context,
     ) -> None:
         self.rank, self.priors, self.context = rank, priors, context

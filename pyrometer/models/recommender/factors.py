@@ -22,7 +22,7 @@ def review_factors(traits: Traits, catalogue: Catalogue) -> Diagnostics:
     strengths = np.linalg.svd(np.nan_to_num(mean), compute_uv=False)[:rank] / np.sqrt(mean.size)
     active = int((strengths > FAINTEST).sum())
     note = (
-        f"{rank - active} of the {rank} factors have collapsed, and add nothing to predictions. Under gibbs, the "
+        f"{rank - active} of the {rank} factors have collapsed, and add nothing. Under gibbs, the "
         "data support no more, and a lower rank would be faster. Under a guide, see whether gibbs keeps more."
     )
     return Diagnostics(

@@ -33,6 +33,6 @@ def read_ratings(source: Any, names: list[str]) -> pd.DataFrame:
     fields = table.iloc[:, ::step]
     if not 2 <= fields.shape[1] <= len(layout) or (step == 2 and table.iloc[:, 1::2].notna().any(axis=None)):
         raise InputError(
-            f"{source} is not laid out as {(separator * step).join(layout)!r}. If it has a header, name it .csv."
+            f"{source} is not laid out as {(separator * step).join(layout)!r}. Name a table .csv."
         )
     return fields.set_axis(layout[: fields.shape[1]], axis=1)

@@ -15,6 +15,7 @@ from pyrometer.models.recommender.ridge import Normals, Ratings
 from pyrometer.models.recommender.traits import Side, affinity, traits_of
 
 Pairs = tuple[np.ndarray, np.ndarray]
+BATCH = 50_000  # ratings times draws
 
 
 def fold_in(
@@ -79,21 +80,31 @@ def _absorb(
         return
     owners = np.unique(new[0])
     relevant = np.isin(past[0], owners)
-    owner = torch.from_numpy(owners.searchsorted(np.concatenate([past[0][relevant], new[0]])))
+    owner = owners.searchsorted(np.concatenate([past[0][relevant], new[0]]))
     others, place = np.unique(np.concatenate([past[1][relevant], new[1]]), return_inverse=True)
-    order = owner.argsort(stable=True)
-    layout = Ratings.by(owner, len(owners), torch.from_numpy(place), torch.zeros(len(owner)))
-    for draw in range(len(own)):
-        sd = precision[draw, new[0 if owner_is_user else 1]] ** -0.5
-        surprise = (
-            rating + sd * random.standard_normal(len(sd)) - affinity(own[draw, new[0]], other[draw, new[1]])
+    user = new[0 if owner_is_user else 1]
+    # Several draws are solved at once, as if each had owners and others of its own.
+    for draws in np.array_split(
+        np.arange(len(own))[:, None], min(len(own), 1 + len(own) * len(owner) // BATCH)
+    ):
+        noise = random.standard_normal((len(draws), len(user))) / np.sqrt(precision[draws, user])
+        values = np.zeros((len(draws), len(owner)))
+        values[:, -len(user) :] = rating + noise - affinity(own[draws, new[0]], other[draws, new[1]])
+        shift = draws - draws[0]
+        ratings = Ratings.by(
+            _flat(owner + shift * len(owners)),
+            len(draws) * len(owners),
+            _flat(place + shift * len(others)),
+            _flat(values),
         )
-        values = torch.cat([torch.zeros(relevant.sum()), torch.from_numpy(surprise).float()])[order]
-        design = torch.from_numpy(other[draw, others].T)
-        design[0] = 0  # the surprises are already net of the other side's bias
-        weight = torch.from_numpy(precision[draw, owners if owner_is_user else others])
-        normals = Normals(
-            Ratings(layout.starts, layout.other, values), design, None if owner_is_user else weight
-        )
-        zero, prior = torch.zeros(len(design), len(owners)), torch.from_numpy(scale[draw] ** -2)
-        own[draw, owners] += normals.draw(zero, prior, weight if owner_is_user else None, spread=0).numpy().T
+        design = _flat(other[draws, others]).T
+        design[0] = 0  # the values are already net of the other side's bias
+        weight = _flat(precision[draws, owners if owner_is_user else others])
+        prior = _flat(scale[draws].repeat(len(owners), 1) ** -2).T.contiguous()
+        normals = Normals(ratings, design, None if owner_is_user else weight)
+        change = normals.draw(torch.zeros_like(prior), prior, weight if owner_is_user else None, spread=0)
+        own[draws, owners] += change.numpy().T.reshape(len(draws), len(owners), -1)
+
+
+def _flat(by_draw: np.ndarray) -> torch.Tensor:
+    return torch.from_numpy(by_draw).flatten(0, 1)

@@ -1,7 +1,7 @@
 """Many small ridge regressions at once: each user's traits given the items', or the reverse.
 
-LAPACK takes small matrices one at a time. Here the regressions lie along the last axis instead, so each step of
-the Cholesky factorisation is one vector operation over all of them.
+LAPACK takes small matrices one at a time. Here the regressions lie along the last axis instead, so each step
+of the Cholesky factorisation is one vector operation over all of them.
 """
 
 from dataclasses import dataclass
@@ -66,7 +66,7 @@ class Normals:
     def draw(
         self, mean: Tensor, precision: Tensor, weight: Tensor | None = None, spread: float = 1
     ) -> Tensor:
-        """Each owner's traits from their conditional under the prior N(mean, 1 / precision); its mean at spread 0.
+        """Each owner's traits under the prior N(mean, 1 / precision): a draw, or at `spread` 0 the mean.
 
         `weight` is each owner's precision. Without one, the equations are used up.
         """

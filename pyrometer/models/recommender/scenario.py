@@ -120,7 +120,7 @@ class Recommender(Scenario):
         )
 
     def table(self, summary: np.ndarray, index: pd.Index) -> pd.DataFrame:
-        """A summary of standardised ratings in the ratings' own units, and within the range that they took."""
+        """A summary of standardised ratings in their own units, and within the range that they took."""
         values, places = summary * self.scale, COLUMNS.get_indexer(["mean", "lower", "upper"])
         values[:, places] = np.clip(values[:, places] + self.centre, *self.bounds)
         return pd.DataFrame(values, index, COLUMNS)
