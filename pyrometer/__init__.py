@@ -5,17 +5,26 @@ from typing import Any
 
 # Names resolve on first use, so that `pyrometer --help` does not wait for torch.
 _HOMES = {
-    "InputError": "errors",
-    "Unsupported": "errors",
-    "Problem": "api",
-    "Fit": "api",
-    "Comparison": "api",
     "scenario": "api",
     "fit": "api",
     "compare": "api",
     "load": "api",
-    "SVI": "api",
-    "NUTS": "api",
+    "Comparison": "api",
+    "Problem": "inference.problem",
+    "Fit": "inference.fit",
+    "SVI": "inference.svi",
+    "NUTS": "inference.nuts",
+    "Metropolis": "inference.metropolis",
+    "Gibbs": "inference.gibbs",
+    "SGLD": "inference.sgld",
+    "Exact": "inference.exact",
+    "marginals": "decisions.marginals",
+    "faults": "decisions.marginals",
+    "recommend": "decisions.recommend",
+    "triage": "decisions.triage",
+    "chance_above": "decisions.chance",
+    "InputError": "errors",
+    "Unsupported": "errors",
 }
 __all__ = list(_HOMES)
 

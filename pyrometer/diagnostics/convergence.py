@@ -46,6 +46,27 @@ def mixing(draws: Mapping[str, np.ndarray]) -> pd.DataFrame:
     return pd.DataFrame(table, index=names, columns=["ess_bulk", "ess_tail", "r_hat"])
 
 
+def monte_carlo_error(draws: Mapping[str, np.ndarray]) -> pd.DataFrame:
+    """The standard errors of each scalar's mean and sd, and its autocorrelation at lag 1."""
+    names, values = columns(draws)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        table = {f"mcse_{method}": array_stats.mcse(values, method=method) for method in ("mean", "sd")}
+        return pd.DataFrame(table | {"autocorrelation": array_stats.autocorr(values)[..., 1].mean(1)}, names)
+
+
+def suspects(draws: Mapping[str, np.ndarray], most: int = 600) -> pd.DataFrame:
+    """`mixing`; of more than `most` scalars, only for those whose half-chains differ most in level or spread."""
+    names, values = columns(draws)
+    if len(names) <= most or values.shape[2] < FEWEST_DRAWS:
+        return mixing(draws)
+    half = values.shape[2] // 2
+    halves = values[..., : 2 * half].reshape(len(values), -1, half)
+    folded = np.abs(halves - np.median(values[..., :: 1 + half // 50], (1, 2), keepdims=True))
+    with np.errstate(divide="ignore", invalid="ignore"):
+        unevenness = np.fmax(*(each.mean(2).var(1) / each.var(2).mean(1) for each in (halves, folded)))
+    return mixing({names[index]: values[index] for index in np.argsort(-np.nan_to_num(unevenness))[:most]})
+
+
 def review_mixing(table: pd.DataFrame, ess: float, r_hat: float = R_HAT_LIMIT) -> Diagnostics:
     """Hold the worst scalar in a `mixing` table to the limits."""
     table = table.dropna(how="all")

@@ -56,13 +56,16 @@ class Factor(NamedTuple):
 
 
 class Joint:
-    """A trace's log density: `rest` is free of enumerated sites, and `factors` depend on them."""
+    """A trace's log density: `rest` is free of enumerated sites, and `factors` depend on them.
+
+    `prior` is the latent sites' part of `rest`.
+    """
 
     def __init__(self, trace: Any) -> None:
         self.symbols: dict[Any, str] = {}
         self.discrete: dict[str, Site] = {}
         self.factors: list[Factor] = []
-        terms = []
+        terms, priors = [], []
         for site in sample_sites(trace):
             if "_enumerate_dim" in site["infer"]:
                 self.discrete[site["name"]] = site
@@ -71,7 +74,8 @@ class Joint:
                 self.factors.append(factor)
             else:
                 terms.append(factor.table.double().sum())
-        self.rest = torch.stack(terms).sum() if terms else torch.zeros((), dtype=torch.float64)
+                priors += [] if site["is_observed"] else terms[-1:]
+        self.rest, self.prior = (sum(each, torch.zeros((), dtype=torch.float64)) for each in (terms, priors))
 
     def _symbol(self, key: Any) -> str:
         return self.symbols.setdefault(key, get_symbol(len(self.symbols)))

@@ -9,13 +9,12 @@ from pyro import poutine
 from pyro.infer import infer_discrete
 from pyro.poutine.messenger import Messenger
 from torch import Tensor
-from torch.distributions import biject_to
 from torch.utils._pytree import tree_leaves
 
 from pyrometer.errors import Unsupported
-from pyrometer.guides.joint import Joint, Site
+from pyrometer.guides.joint import Joint, Site, log_prob, sample_sites
 from pyrometer.guides.plates import rows
-from pyrometer.guides.survey import Latent, survey, unwrapped
+from pyrometer.guides.survey import Latent, survey, to_support, unwrapped
 
 
 class Space:
@@ -64,12 +63,22 @@ class Space:
         with rows(batches):
             return Joint(self.trace(placed)).summed() + placed.log_jacobian
 
+    def structure(self, name: str) -> tuple[int, tuple[Any, ...]]:
+        """A site's number of event dimensions, and its vectorised plates."""
+        if name in self.latents:
+            return self.latents[name].event_dim, self.latents[name].frames
+        site = self.discrete.get(name) or self.found.observed[name]
+        return site["fn"].event_dim, tuple(frame for frame in site["cond_indep_stack"] if frame.vectorized)
+
     def constrain(self, flat: Tensor, centring: Tensor | None = None) -> "Placed":
-        """The sites' values and the log Jacobian. The model runs only if a map depends on it."""
-        placed = Placed(self, flat, centring)
-        if centring is None and all(latent.transform is not None for latent in self.latents.values()):
-            for name, latent in self.latents.items():
-                placed.map(name, latent.transform, self.part(flat, name))
+        return self.resolve(Placed(self, flat, centring))
+
+    def resolve(self, placed: "Placed") -> "Placed":
+        """Fill in the sites' values and the log Jacobian. The model runs only if a map depends on it."""
+        missing = {name: latent for name, latent in self.latents.items() if name not in placed.values}
+        if placed.centring is None and all(latent.transform is not None for latent in missing.values()):
+            for name, latent in missing.items():
+                placed.map(name, latent.transform, self.part(placed.flat, name))
         else:
             with poutine.block(), rows(), self.enumeration(), placed:
                 self.call()
@@ -81,7 +90,7 @@ class Space:
         if None in transforms.values():
             with poutine.block(), rows():
                 sites = self.trace(poutine.condition(data=dict(values))).nodes
-            transforms = {name: biject_to(sites[name]["fn"].support) for name in transforms}
+            transforms = {name: to_support(sites[name]["fn"]) for name in transforms}
         return torch.cat(
             [transform.inv(values[name]).flatten().double() for name, transform in transforms.items()]
         )  # type: ignore[union-attr]
@@ -101,25 +110,58 @@ class Space:
         shapes |= {name: self.found.deterministic[name] for name in wanted}
         return dict(values) | {name: sites[name]["value"].reshape(shape) for name, shape in shapes.items()}
 
-    def require_enumerable(self, instead: str) -> None:
-        """Refuse a model whose discrete sites cannot be summed out, or would be summed out wrongly."""
+    def anywhere(self) -> Tensor:
+        return self.flat(lambda latent: latent.centre + latent.spread * torch.rand_like(latent.centre))
+
+    def require_continuous(self) -> None:
+        if not self.size:
+            advice = "Use exact or gibbs." if self.discrete else "There is nothing to infer."
+            raise Unsupported(f"The model has no continuous latent site. {advice}")
+
+    def enumeration_fault(self, summed: bool = True) -> str | None:
+        """Why the discrete sites cannot be enumerated (and `summed` out), or would be wrongly. None if they can."""
         if not self.discrete:
-            return
+            return None
         try:
             weights = {name: _one_hot(site) for name, site in self.discrete.items()}
-            flat = self.flat(lambda latent: latent.centre + latent.spread * torch.rand_like(latent.centre))
-            given = {name: site["value"] for name, site in self.discrete.items()}
+            flat, given = self.anywhere(), {name: site["value"] for name, site in self.discrete.items()}
             with poutine.block(), rows():
                 direct = Joint(self.trace(Placed(self, flat, given=given))).summed()
                 joint = Joint(self.trace(Placed(self, flat)))
-            joint.summed()
-            if direct.isfinite() and not torch.isclose(joint.weighted(weights), direct, rtol=1e-4, atol=1e-4):
-                raise ValueError("the model's density changes when they gain a dimension on the left")
+            if not torch.isclose(joint.weighted(weights), direct, rtol=1e-5, atol=1e-4) and direct.isfinite():
+                return "the model's density changes when they gain a dimension on the left"
+            if summed:
+                joint.summed()
         except (ValueError, RuntimeError, IndexError, NotImplementedError) as error:
+            return str(error)
+        return None
+
+    def require_enumerable(self, instead: str, summed: bool = True) -> None:
+        if fault := self.enumeration_fault(summed):
             raise Unsupported(
-                f"The discrete sites {', '.join(list(self.discrete)[:5])} cannot be summed out: {error}. Put each in "
+                f"The discrete sites {', '.join(list(self.discrete)[:5])} cannot be enumerated: {fault}. Put each in "
                 f"plates and index from the right (pyro.ops.indexing.Vindex), or use {instead}."
-            ) from error
+            )
+
+    def require_subsampling(self, sizes: Mapping[str, int]) -> None:
+        """Refuse mini-batches of a plate whose rows the model does not select, since all would be scaled up."""
+        for name, size in sizes.items():
+            advice = (
+                f"The model does not take its data from the rows that plate {name!r} chooses. Index by them "
+                "(`with pyro.plate(...) as rows`) or use pyro.subsample; or leave batch_size out."
+            )
+            try:
+                with poutine.block(), rows({name: torch.arange(size, device=self.device)}):
+                    trace = self.trace(Placed(self, self.anywhere()))
+                for site in sample_sites(trace):
+                    shape = log_prob(site).shape
+                    if any(
+                        f.name == name and f.vectorized and shape[f.dim] != size
+                        for f in site["cond_indep_stack"]
+                    ):
+                        raise ValueError(f"site {site['name']!r} has shape {tuple(shape)}")
+            except (ValueError, RuntimeError, IndexError) as error:
+                raise Unsupported(advice) from error
 
 
 def _one_hot(site: Site) -> Tensor:
@@ -160,7 +202,7 @@ class _Enumerate(poutine.enum_messenger.EnumMessenger):
 
 
 class Placed(Messenger):
-    """Gives each continuous site its value from `flat`, and any other site its value from `given`.
+    """Gives each continuous site its value from `flat`, unless it is `given`, as a discrete site may be.
 
     `centring` holds a weight c for each element of the hierarchical sites, whose coordinate u then stands for
     loc + scale¹⁻ᶜ (u - c loc): centred at 1, non-centred at 0 (Gorinova, Moore and Hoffman 2020).
@@ -186,11 +228,11 @@ class Placed(Messenger):
 
     def _pyro_sample(self, site: Site) -> None:
         name = site["name"]
-        if name in self.space.latents:
+        if name in self.space.latents and name not in self.values:
             latent, free = self.space.latents[name], self.space.part(self.flat, name)
             if self.centring is not None and latent.hierarchical:
                 free = self._recentred(unwrapped(site["fn"]), free, self.space.part(self.centring, name))
-            self.map(name, latent.transform or biject_to(site["fn"].support), free)
+            self.map(name, latent.transform or to_support(site["fn"]), free)
         if name in self.values:
             site["value"] = self.values[name]
             for frame in site["cond_indep_stack"]:

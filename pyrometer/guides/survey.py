@@ -34,6 +34,7 @@ class Latent:
     centre: Tensor
     spread: Tensor
     hierarchical: bool
+    unbounded: bool
 
 
 def unwrapped(fn: Any) -> Any:
@@ -55,6 +56,25 @@ def _tensors(holder: Any) -> Iterator[Tensor]:
             yield from _tensors(value)
 
 
+def own_dtype(fn: Any) -> torch.dtype:
+    return next((each.dtype for each in _tensors(fn) if each.is_floating_point()), torch.get_default_dtype())
+
+
+def innermost(support: Any) -> Any:
+    """The constraint on one element, under `to_event` and mixtures."""
+    return innermost(support.base_constraint) if hasattr(support, "base_constraint") else support
+
+
+def to_support(fn: Any) -> Transform:
+    """The map from unconstrained space. Torch has none for a mixture's support, which is its components'."""
+    base = unwrapped(fn)
+    if not isinstance(base, torch.distributions.MixtureSameFamily):
+        return biject_to(fn.support)
+    return biject_to(
+        constraints.independent(base.component_distribution.support, fn.event_dim - base.event_dim)
+    )
+
+
 def _moves(support: Any) -> bool:
     return any(bound.requires_grad for bound in _tensors(support))
 
@@ -70,7 +90,11 @@ class Survey(Messenger):
         self.observed: dict[str, Site] = {}
         self.deterministic: dict[str, torch.Size] = {}
         self.moving: set[str] = set()  # observed sites whose support depends on a latent
+        self.params: set[str] = set()
         self.batch_dims = 0
+
+    def _pyro_param(self, site: Site) -> None:
+        self.params.add(site["name"])
 
     def _pyro_sample(self, site: Site) -> None:
         name, fn = site["name"], site["fn"]
@@ -96,16 +120,13 @@ class Survey(Messenger):
     def _place(self, site: Site) -> Tensor:
         fn, base = site["fn"], unwrapped(site["fn"])
         try:
-            transform = biject_to(fn.support)
+            transform = to_support(fn)
         except NotImplementedError:
             raise InputError(
                 f"The support of {site['name']!r}, {fn.support}, has no map from unconstrained space. "
                 "Write the site in terms of one that has (for a covariance, LKJCholesky and scales)."
             ) from None
-        own = next(
-            (each.dtype for each in _tensors(fn) if each.is_floating_point()), torch.get_default_dtype()
-        )
-        shape, dtype = torch.Size(transform.inverse_shape(fn.shape())), self.dtype or own
+        shape, dtype = torch.Size(transform.inverse_shape(fn.shape())), self.dtype or own_dtype(fn)
         centre = torch.zeros(shape, dtype=torch.float64, device=self.device)
         spread = torch.ones_like(centre)
         located = isinstance(base, _LOCATION_SCALE)
@@ -122,6 +143,7 @@ class Survey(Messenger):
             centre,
             spread,
             hierarchical=located and base.scale.requires_grad,
+            unbounded=innermost(fn.support) is constraints.real,
         )
         return transform((centre + spread * (torch.rand_like(centre) - 0.5)).to(dtype).requires_grad_())
 

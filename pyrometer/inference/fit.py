@@ -2,29 +2,37 @@
 
 from __future__ import annotations
 
+import warnings
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from pyrometer.diagnostics.convergence import labels, mixing
+from pyrometer.data.archive import PathLike
+from pyrometer.diagnostics.convergence import labels, mixing, monte_carlo_error
 from pyrometer.diagnostics.findings import Diagnostics
-from pyrometer.errors import InputError, Unsupported
+from pyrometer.errors import InputError, Unsupported, unknown
 from pyrometer.inference.method import Context, Method
 from pyrometer.inference.posterior import Posterior, Sites
+from pyrometer.inference.predictive import log_likelihood, predictive
 from pyrometer.inference.problem import Problem
 from pyrometer.inference.sampler import Sampler
+from pyrometer.inference.saving import save_fit
 from pyrometer.inference.scenario import Scenario
+
+_STATISTICS = {"diverging": "diverging", "energy": "energy", "log_density": "lp", "steps": "n_steps"}
+_MOST_LOG_LIKELIHOODS = 100_000_000
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Fit:
     """A posterior, how it was found, and whether to trust it.
 
-    `tier` is how the engine ran the model, and `reason` why not a faster way. A loaded or updated fit has no
-    `problem`, since it keeps no training data.
+    `seconds` includes `check_seconds`, the time of a guide's verdict. `tier` is how the engine ran the model, and
+    `reason` why not a faster way. `params` holds the `pyro.param`s that were learned. A loaded or updated fit has
+    no `problem`, since it keeps no training data.
     """
 
     posterior: Posterior
@@ -34,18 +42,24 @@ class Fit:
     problem: Problem | None = None
     context: Context = field(default_factory=Context)
     seconds: float = 0.0
+    check_seconds: float = 0.0
     tier: str = "direct"
     reason: str = ""
+    params: Sites = field(default_factory=dict)
+    model: Callable[..., Any] | None = None
 
-    @cached_property
+    @property
     def draws(self) -> Sites:
-        """Each site as (chain, draw, *shape), in the model's own space."""
+        """Each site as (chain, draw, *shape), in the model's own space. A guide's draws are one chain."""
         return self.posterior.draws()
 
-    def summary(self) -> pd.DataFrame:
+    def summary(self, sites: Iterable[str] | None = None) -> pd.DataFrame:
         """Mean, sd and quantiles of every scalar; for samplers also ess_bulk, ess_tail and r_hat."""
-        parts = []
-        for name, values in self.draws.items():
+        names = list(self.draws if sites is None else [sites] if isinstance(sites, str) else sites)
+        for name in set(names) - self.draws.keys():
+            raise unknown("site", name, self.draws)
+        draws, parts = {name: self.draws[name] for name in names}, []
+        for name, values in draws.items():
             flat = self.posterior.pooled(name).reshape(values.shape[0] * values.shape[1], -1).astype(float)
             mean, sd = self.posterior.moments(name)
             table = np.column_stack([mean.ravel(), sd.ravel(), *np.quantile(flat, [0.05, 0.5, 0.95], axis=0)])
@@ -53,27 +67,81 @@ class Fit:
                 pd.DataFrame(table, labels(name, values.shape[2:]), ["mean", "sd", "q05", "q50", "q95"])
             )
         summary = pd.concat(parts)
-        return summary.join(mixing(self.draws)) if isinstance(self.method, Sampler) else summary
+        return summary.join(mixing(draws)) if isinstance(self.method, Sampler) else summary
 
-    def predict(self, data: Any, level: float = 0.9) -> pd.DataFrame:
-        """Mean, sd, epistemic_sd, lower and upper for each row, in the target's own units."""
+    def monte_carlo_error(self) -> pd.DataFrame:
+        """Each scalar's mcse_mean and mcse_sd, and its autocorrelation at lag 1."""
+        return monte_carlo_error(self.draws)
+
+    def predict(self, /, *args: Any, **kwargs: Any) -> Any:
+        """`predict(table, level=0.9)`: mean, sd, epistemic_sd, lower and upper by row, in the target's units.
+
+        For a bare `Problem` it takes the model's own arguments, and returns each site as (chain, draw, ...).
+        """
+        if self.scenario:
+            return self._by_row(self.scenario.predict, *args, **kwargs)
+        if self.model is None:
+            raise InputError(
+                "A saved fit holds no code. To predict, give it the model again: load(path, model=...)."
+            )
+        return predictive(Problem(self.model, *args, **kwargs), self.posterior, self.params, self.context)
+
+    def explain(self, table: Any, level: float = 0.9) -> pd.DataFrame:
+        """Each term's share of each row's prediction, with an interval."""
+        return self._by_row(self._scenario("explain").explain, table, level)
+
+    def _by_row(self, answer: Callable[..., pd.DataFrame], table: Any, level: float = 0.9) -> pd.DataFrame:
         if not 0 < level < 1:
             raise InputError(f"level must lie between 0 and 1, such as 0.9, not {level!r}.")
-        scenario = self._scenario("predict")
-        return scenario.predict(self.posterior, scenario.read(data), level)
+        return answer(self.posterior, self._scenario("predict").read(table), level)
 
-    def evaluate(self, data: Any) -> pd.Series:
+    def evaluate(self, table: Any) -> pd.Series:
         """The scenario's metrics on rows that have the target."""
         scenario = self._scenario("evaluate")
-        return scenario.score(self.posterior, scenario.read(data))
+        return scenario.score(self.posterior, scenario.read(table))
 
-    def update(self, data: Any) -> Fit:
+    def update(self, table: Any) -> Fit:
         """A new fit that has also seen these rows. This one is left as it was."""
         scenario = self._scenario("update")
         with self.context.isolated():
-            return scenario.update(self, scenario.read(data), self.context)
+            return scenario.update(self, scenario.read(table), self.context)
 
     def _scenario(self, verb: str) -> Scenario:
         if self.scenario is None:
             raise Unsupported(f"{verb} needs a scenario, and this is a fit of a bare Problem.")
         return self.scenario
+
+    def save(self, path: PathLike) -> None:
+        """Write one file, atomically, that `pyrometer.load` opens with no training data and no pickle."""
+        save_fit(self, path)
+
+    def to_arviz(self, problem: Problem | None = None) -> Any:
+        """The draws, sampler statistics and pointwise log likelihood, for ArviZ 0.23 or 1.x.
+
+        The log likelihood needs the training data, so give a loaded fit its `problem` again. Draws are thinned if
+        it would pass a hundred million numbers.
+        """
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):  # 0.23 announces 1.x on import
+            import arviz
+
+        problem, groups = problem or self.problem, {"posterior": dict(self.draws)}
+        traces = self.diagnostics.traces
+        groups["sample_stats"] = {theirs: traces[own] for own, theirs in _STATISTICS.items() if own in traces}
+        if problem is not None:
+            first = {name: values[:1, :1] for name, values in self.draws.items()}
+            size = sum(
+                each.size for each in log_likelihood(problem, first, self.params, self.context).values()
+            )
+            step = 1 + size * int(np.prod(next(iter(self.draws.values())).shape[:2])) // _MOST_LOG_LIKELIHOODS
+            groups = {group: {n: v[:, ::step] for n, v in values.items()} for group, values in groups.items()}
+            if size:
+                groups["log_likelihood"] = dict(
+                    log_likelihood(problem, groups["posterior"], self.params, self.context)
+                )
+        groups = {group: values for group, values in groups.items() if values}
+        return arviz.from_dict(**groups) if arviz.__version__.startswith("0.") else arviz.from_dict(groups)
+
+    def __repr__(self) -> str:
+        subject = self.scenario.name if self.scenario else self.problem.name if self.problem else "a model"
+        tier = self.tier + (f", as {self.reason}" if self.reason else "")
+        return f"Fit of {subject} by {self.method.name} in {self.seconds:.1f} s ({tier}): {self.diagnostics}"

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, Protocol
 
 import pyro
@@ -12,6 +12,7 @@ from tqdm.auto import tqdm
 from pyrometer.diagnostics.findings import Diagnostics
 from pyrometer.inference.posterior import Posterior, Sites
 from pyrometer.inference.problem import Problem
+from pyrometer.inference.symmetry import without_labels
 
 Engine = Literal["auto", "traced", "plain", "pyro"]
 
@@ -24,6 +25,10 @@ class Context:
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     engine: Engine = "auto"
     progress: bool | None = None  # None: on a terminal or in a notebook
+
+    def for_checks(self) -> "Context":
+        """For work that Pyro has no own way of doing, and which `engine="pyro"` therefore leaves to the engine."""
+        return replace(self, engine="auto") if self.engine == "pyro" else self
 
     def bar(self, label: str, total: int | None = None) -> tqdm:
         hidden = None if self.progress is None else not self.progress
@@ -46,6 +51,9 @@ class Outcome:
     diagnostics: Diagnostics
     tier: str = "direct"
     reason: str = ""
+    params: Sites = field(default_factory=dict)  # the `pyro.param`s that it learned
+    check_seconds: float = 0.0
+    method: "Method | None" = None  # the one that ran, if this one chose among others
 
 
 class Method(Protocol):
@@ -60,4 +68,7 @@ class Method(Protocol):
 
 def identified(problem: Problem, draws: Sites) -> Sites:
     """The quantities on which to check and compare fits of `problem`."""
-    return problem.scenario.identified(draws) if problem.scenario else draws
+    if problem.scenario:
+        return problem.scenario.identified(draws)
+    with Context().isolated():
+        return without_labels(problem, draws)

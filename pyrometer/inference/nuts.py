@@ -3,29 +3,27 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-import numpy as np
 import torch
-from arviz_stats.base import array_stats
 from torch import Tensor
 
 from pyrometer.data.records import stored
-from pyrometer.diagnostics.findings import Diagnostics, check
+from pyrometer.diagnostics.findings import Diagnostics
+from pyrometer.diagnostics.hamiltonian import MOST_DIVERGENT, review_energy
 from pyrometer.errors import InputError
 from pyrometer.inference.engine import Bundle
 from pyrometer.inference.method import Context
 from pyrometer.inference.metric import Metric
 from pyrometer.inference.posterior import Sites
 from pyrometer.inference.problem import Problem
+from pyrometer.inference.pyro_own import PyroChains
 from pyrometer.inference.sampler import Chains, Plan, Record, Sampler
 from pyrometer.inference.target import Target, space_of
 from pyrometer.inference.trajectory import Transition
 from pyrometer.inference.warmup import Warmup
 
 BUDGET = 2e12  # operations, over all chains: about four minutes on two cores
-_CALL_WORK = 20_000  # what the Python around one leapfrog step costs, in operations a chain
+CALL_WORK = 20_000  # what the Python around one leapfrog step costs, in operations a chain
 _ACCEPTANCES = (0.8, 0.93, 0.99)
-_MOST_DIVERGENT = 0.002
-_LEAST_BFMI = 0.3
 
 
 @stored("nuts")
@@ -54,7 +52,11 @@ class NUTS(Sampler):
             raise InputError(f"max_depth must be at least 1, not {self.max_depth!r}.")
 
     def start(self, problem: Problem, context: Context) -> Chains:
-        target = Target(space_of(problem, context), context, recentre=self.reparameterize)
+        own = context.engine == "pyro"
+        target = Target(space_of(problem, context), context, recentre=self.reparameterize and not own)
+        if own:
+            warmup = 400 if self.warmup is None else self.warmup
+            return PyroChains(target, self.chains or 2, warmup, self.target_accept or 0.8, self.max_depth)
         return NutsChains(self, target, target.spread_chains(self.chains))
 
 
@@ -68,11 +70,14 @@ class NutsChains(Chains):
         state: Bundle,
         metric: Metric | None = None,
         budget: float = BUDGET,
+        draws: int | None = None,
     ) -> None:
         self.method, self.target, self.budget = method, target, budget
         self.tier, self.reason = target.evaluate.tier, target.evaluate.reason
         self.count = len(state.log_density)
-        self.plan = Plan(draws=max(4000 // self.count, 50), max_draws=max(64_000 // self.count, 1000))
+        self.plan = Plan(
+            draws=draws or max(4000 // self.count, 50), max_draws=max(64_000 // self.count, 1000)
+        )
         self.acceptance, *self.cautious = [method.target_accept] if method.target_accept else _ACCEPTANCES
         self.transition = Transition(target, target.point, state.flat.device)
         self.warm = Warmup(target, self, state, metric)
@@ -96,7 +101,7 @@ class NutsChains(Chains):
         return tree, torch.where(tree.steps > 0, tree.acceptance / tree.steps, self.acceptance - 0.1)
 
     def exhausted(self, share: float = 1) -> bool:
-        return self.transition.gradients * self.count * (self.target.work + _CALL_WORK) > share * self.budget
+        return self.transition.gradients * self.count * (self.target.work + CALL_WORK) > share * self.budget
 
     def step(self) -> Record:
         self.state = self.transition(self.state, *self.settings)
@@ -108,7 +113,7 @@ class NutsChains(Chains):
         return self.target.sites(kept["position"])
 
     def retuned(self, kept: Record) -> bool:
-        if kept["diverged"].mean() <= _MOST_DIVERGENT or not self.cautious or self.exhausted(0.3):
+        if kept["diverged"].mean() <= MOST_DIVERGENT or not self.cautious or self.exhausted(0.3):
             return False
         self.acceptance = self.cautious.pop(0)
         self.warm.state, self.warm.step_size = self.state, self.warm.step_size / 2
@@ -130,26 +135,3 @@ class NutsChains(Chains):
         hit = f"{depth_hits} trajectories reached the depth limit. That costs time, not accuracy."
         found = Diagnostics(notes=(hit,) if depth_hits else (), figures=figures, traces=traces)
         return review_energy(traces["diverging"], traces["energy"]) + found + self.target.notes
-
-
-def review_energy(diverging: np.ndarray, energy: np.ndarray | None) -> Diagnostics:
-    """The checks of any Hamiltonian sampler, on arrays shaped (chain, draw)."""
-    count = int(diverging.sum())
-    found = Diagnostics(figures={"divergences": count}) + check(
-        diverging.mean() <= _MOST_DIVERGENT,
-        f"{count} of {diverging.size} trajectories diverged, so part of the posterior may be missed. "
-        "Tighten the priors on scales, reparameterise, or raise target_accept.",
-    )
-    if energy is None or energy.shape[1] < 20:
-        return found
-    with np.errstate(divide="ignore", invalid="ignore"):
-        bfmi = array_stats.bfmi(energy)
-    return (
-        found
-        + Diagnostics(figures={"e_bfmi": float(bfmi.min())})
-        + check(
-            bfmi.mean() >= _LEAST_BFMI,
-            f"E-BFMI is {bfmi.mean():.2f}, under {_LEAST_BFMI}: the chains are slow to reach the posterior's "
-            "tails. Give heavy-tailed priors lighter tails, or reparameterise.",
-        )
-    )

@@ -1,7 +1,7 @@
 """What a method returns and a `Fit` holds: draws, a guide, or exact tables."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import numpy as np
@@ -38,9 +38,13 @@ class Posterior(Protocol):
 @stored("draws")
 @dataclass(frozen=True)
 class Draws(Posterior):
-    """A posterior given by draws."""
+    """A posterior given by draws, and by the exact mean and sd of any sites for which those are known."""
 
     values: Sites
+    exact: Mapping[str, tuple[np.ndarray, np.ndarray]] = field(default_factory=dict)
+
+    def moments(self, site: str) -> tuple[np.ndarray, np.ndarray]:
+        return self.exact.get(site) or super().moments(site)
 
     def draws(self) -> Sites:
         return self.values

@@ -11,7 +11,7 @@ from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 
 from pyrometer.errors import InputError, unknown
-from pyrometer.guides.survey import is_discrete
+from pyrometer.guides.survey import innermost, is_discrete
 
 
 class WithPriors:
@@ -72,13 +72,9 @@ def _shaped_like(own: Any, prior: Any, name: str) -> Any:
         ("lower_bound", torch.lt, -torch.inf),
         ("upper_bound", torch.gt, torch.inf),
     ):
-        limit, reach = (getattr(_base(each.support), bound, default) for each in (own, prior))
+        limit, reach = (getattr(innermost(each.support), bound, default) for each in (own, prior))
         if beyond(torch.as_tensor(reach), torch.as_tensor(limit)).any():
             raise InputError(
-                f"The prior for {name!r} allows values that the model does not: it needs {_base(own.support)}."
+                f"The prior for {name!r} allows values that the model does not: it needs {innermost(own.support)}."
             )
     return prior.expand(shape).to_event(spare)
-
-
-def _base(support: Any) -> Any:
-    return _base(support.base_constraint) if hasattr(support, "base_constraint") else support

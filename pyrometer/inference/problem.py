@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from pyrometer.errors import InputError
 from pyrometer.inference.priors import WithPriors
@@ -49,6 +49,13 @@ class Problem:
         moved = Problem(self.model, *args, **kwargs)
         moved.scenario, moved.data = self.scenario, self.data
         return moved
+
+    @property
+    def is_double(self) -> bool:
+        """Whether any of its arguments is in float64."""
+        return any(
+            getattr(leaf, "dtype", None) is torch.float64 for leaf in tree_leaves((self.args, self.kwargs))
+        )
 
     @property
     def name(self) -> str:

@@ -17,15 +17,17 @@ def run(problem: Problem, method: Method, context: Context) -> Fit:
         diagnostics = outcome.diagnostics
         if scenario:
             diagnostics += scenario.review(outcome.posterior)
-    seconds = perf_counter() - began
     return Fit(
         outcome.posterior,
         diagnostics,
-        method,
+        outcome.method or method,
         scenario,
         problem,
         context,
-        seconds,
-        outcome.tier,
-        outcome.reason,
+        seconds=perf_counter() - began,
+        check_seconds=outcome.check_seconds,
+        tier=outcome.tier,
+        reason=outcome.reason,
+        params=outcome.params,
+        model=problem.model,
     )

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyrometer.diagnostics.convergence import R_HAT_LIMIT, mixing, review_mixing
+from pyrometer.diagnostics.convergence import R_HAT_LIMIT, review_mixing, suspects
 from pyrometer.diagnostics.findings import Diagnostics, check
 from pyrometer.errors import InputError
 from pyrometer.inference.method import Context, Outcome, identified
@@ -103,7 +103,7 @@ class Sampler(ABC):
                 records.clear()
                 continue
             sites = chains.sites(kept)
-            mixed = review_mixing(mixing(identified(problem, sites)), ess, self.r_hat)
+            mixed = review_mixing(suspects(identified(problem, sites)), ess, self.r_hat)
             size = sum(values.size for values in sites.values()) / len(records)
             most = min(most, int(MOST_VALUES / size))
             if mixed.ok or not finished or goal >= most or chains.exhausted():

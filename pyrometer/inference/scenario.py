@@ -36,6 +36,7 @@ class Scenario(Protocol):
     """
 
     name: ClassVar[str]
+    compared: ClassVar[tuple[str, ...]] = ("normal", "full_rank", "nuts")  # when the user names no methods
     priors: Mapping[str, Any] | None
 
     def read(self, source: Any) -> Any:
@@ -58,6 +59,10 @@ class Scenario(Protocol):
     def score(self, posterior: Posterior, data: Any) -> pd.Series:
         """Metrics of the predictions against the data's target. The first is the headline one."""
         raise Unsupported(f"{self.name} has no target to score against.")
+
+    def explain(self, posterior: Posterior, data: Any, level: float) -> pd.DataFrame:
+        """Each term's share of each row's prediction."""
+        raise Unsupported(f"{self.name} has no terms to explain a prediction by.")
 
     def pit(self, posterior: Posterior, data: Any) -> Any:
         """Each row's predictive probability of a value below its target (randomised if discrete), or None."""

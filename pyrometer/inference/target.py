@@ -1,6 +1,6 @@
 """A problem's log density and gradient, for many chains at once."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pyrometer.diagnostics.findings import Diagnostics
-from pyrometer.errors import InputError, Unsupported
+from pyrometer.errors import InputError
 from pyrometer.guides.joint import log_prob, sample_sites
 from pyrometer.guides.plates import rows
 from pyrometer.guides.space import Placed, Space
@@ -17,6 +17,8 @@ from pyrometer.inference.method import Context
 from pyrometer.inference.problem import Problem
 
 _LARGEST_DETERMINISTIC = 50_000  # elements; 4,000 draws of that many take 1.6 GB
+_FIXED_PARAMS = "The model's pyro.params were held at their initial values. Only a guide learns them."
+_REACH = (1, 1, 1, 4, 1, 2, 7, 12)
 _PLAIN_WORK = 2_000_000  # what a run of a small model in plain Pyro costs, in compiled operations a chain
 
 
@@ -54,9 +56,9 @@ def kept_sites(space: Space) -> tuple[list[str], Diagnostics]:
     )
 
 
-def in_blocks(fn: Batched, flat: Tensor) -> dict[str, Tensor]:
-    """`fn` on each row of `flat`, a few hundred at a time."""
-    block = max(8, min(512, 4_000_000 // max(flat.shape[1], 1) // 8 * 8))
+def in_blocks(fn: Batched, flat: Tensor, size: int = 0) -> dict[str, Tensor]:
+    """`fn` on each row of `flat`, a few hundred at a time; fewer if rows, or results of this `size`, are long."""
+    block = max(8, min(512, 4_000_000 // max(flat.shape[1], size, 1) // 8 * 8))
     results = [fn(part) for part in flat.split(block)]
     return {
         name: torch.cat([each.layout.field(each.flat.t(), name) for each in results])
@@ -71,20 +73,24 @@ class Target:
     sampler may change between calls.
     """
 
-    def __init__(self, space: Space, context: Context, recentre: bool = False) -> None:
-        if not space.size:
-            raise Unsupported(
-                "The model has no continuous latent site. "
-                + ("Use exact or gibbs." if space.discrete else "There is nothing to infer.")
-            )
+    def __init__(
+        self,
+        space: Space,
+        context: Context,
+        recentre: bool = False,
+        batches: Mapping[str, Tensor] | None = None,
+    ) -> None:
+        space.require_continuous()
         space.require_enumerable(instead="gibbs")
-        self.space, self.size, self.context = space, space.size, context
+        self.space, self.size, self.context, self.batches = space, space.size, context, batches
         hierarchical = space.flat(lambda latent: torch.tensor(latent.hierarchical, device=space.device))
         self.hierarchical = hierarchical.nonzero()[:, 0][: None if recentre and not space.discrete else 0]
         self.centring = Bundle.shared(torch.ones_like(hierarchical))
         self.evaluate = Batched(self._evaluate, context.engine)
         self._sites = Batched(self._sites_at, context.engine)
         self._wanted, self.notes = kept_sites(space)
+        if space.found.params:
+            self.notes += Diagnostics(notes=(_FIXED_PARAMS,))
         self.point = Layout.of(Point(hierarchical, hierarchical, hierarchical[0]))
 
     def __call__(self, position: Tensor | Bundle) -> Bundle:
@@ -96,15 +102,15 @@ class Target:
         """Roughly what one chain's gradient costs."""
         return self.evaluate.work + (0 if self.evaluate.tier == "compiled" else _PLAIN_WORK)
 
-    def _weights(self, centring: Tensor) -> Tensor | None:
+    def weights(self, centring: Tensor) -> Tensor | None:
         return centring if len(self.hierarchical) else None
 
     def _evaluate(self, position: Tensor, centring: Tensor) -> Evaluation:
         flat = position.detach().requires_grad_()
-        placed = Placed(self.space, flat, self._weights(centring))
+        placed = Placed(self.space, flat, self.weights(centring))
         try:
             with torch.enable_grad():
-                log_density = self.space.log_density(placed)
+                log_density = self.space.log_density(placed, self.batches)
             [gradient] = torch.autograd.grad(log_density, flat, materialize_grads=True)
         except torch.linalg.LinAlgError:
             nothing = torch.full_like(position, torch.nan)
@@ -112,12 +118,19 @@ class Target:
         frames = (torch.cat([flat[:0], *parts]) for parts in (placed.locs, placed.log_scales))
         return Evaluation(position, gradient, log_density, *frames)
 
-    def starts(self, chains: int, width: float = 2) -> Bundle:
-        """Evaluations at spread-out points where the density and its gradient are finite."""
+    def starts(self, chains: int) -> Bundle:
+        """Evaluations at spread-out points where the density and its gradient are finite.
+
+        Most lie within 2 of the priors' centres. In a small model some go much further along unbounded sites, so
+        that a distant mode has a chance to show itself.
+        """
+        unbounded = self.space.flat(lambda latent: torch.tensor(latent.unbounded, device=self.space.device))
+        far = unbounded.new_tensor(_REACH if self.size <= 50 else [1]).repeat(chains)[:chains, None]
+        width = 2 * far**unbounded
         centre = self.space.flat(lambda latent: latent.centre)
         spread = self.space.flat(lambda latent: latent.spread)
 
-        def scattered(reach: float) -> Tensor:
+        def scattered(reach: Tensor | float) -> Tensor:
             return centre + reach * spread * (
                 2 * torch.rand(chains, self.size, dtype=torch.float64, device=centre.device) - 1
             )
@@ -160,7 +173,7 @@ class Target:
         flat, centring = position[: self.size], position[self.size :]
         with torch.no_grad():
             return self.space.complete(
-                self.space.constrain(flat, self._weights(centring)).values, self._wanted
+                self.space.constrain(flat, self.weights(centring)).values, self._wanted
             )
 
     def sites(self, positions: Tensor) -> dict[str, np.ndarray]:
@@ -179,8 +192,11 @@ class Target:
         old, position = self.centring.flat[self.hierarchical], at.position.clone()
         standard = (position[:, self.hierarchical] - old * at.loc) / (old * at.log_scale).exp()
         position[:, self.hierarchical] = weights * at.loc + (weights * at.log_scale).exp() * standard
-        self.centring = Bundle.shared(self.centring.flat.index_put([self.hierarchical], weights))
+        self.centre(weights)
         return self(position)
+
+    def centre(self, weights: Tensor) -> None:
+        self.centring = Bundle.shared(self.centring.flat.index_put([self.hierarchical], weights))
 
 
 Density = Callable[[Any], Bundle]

@@ -1,9 +1,12 @@
 """The named scenarios. A new one is its own files and one line in this table."""
 
 from importlib import import_module
+from typing import TYPE_CHECKING
 
 from pyrometer.errors import unknown
-from pyrometer.inference.scenario import Scenario
+
+if TYPE_CHECKING:
+    from pyrometer.inference.scenario import Scenario
 
 # Each is imported when it is first asked for, so that a fit pays only for the libraries it uses.
 SCENARIOS = {
@@ -22,7 +25,7 @@ SCENARIOS = {
 }
 
 
-def scenario_class(name: str) -> type[Scenario]:
+def scenario_class(name: str) -> "type[Scenario]":
     if name not in SCENARIOS:
         raise unknown("scenario", name, SCENARIOS)
     module, cls = SCENARIOS[name].split(":")

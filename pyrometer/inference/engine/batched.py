@@ -51,6 +51,10 @@ class Batched:
         flat = self._program(flats, chains)
         return Bundle(self._gives, flat)
 
+    def forget_noise(self) -> None:
+        """Drop the random numbers drawn ahead, so that the next call follows torch's generator as it is now."""
+        self._noise.clear()
+
     def _flat(self, *flats: Tensor) -> Tensor:
         """`fn` on one chain's flat inputs, which end with its noise if it has been given any."""
         args = [layout.unpack(flat) for layout, flat in zip(self._takes, flats, strict=False)]

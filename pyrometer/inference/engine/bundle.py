@@ -34,7 +34,11 @@ class Layout:
             named[name].reshape(*named[name].shape[:leading], prod(shape)).double()
             for name, (_, shape, _) in self.fields.items()
         ]
-        return torch.cat(parts, -1) if parts else torch.empty(0, dtype=torch.float64)
+        return (
+            (parts[0].contiguous() if len(parts) == 1 else torch.cat(parts, -1))
+            if parts
+            else torch.empty(0, dtype=torch.float64)
+        )
 
     def field(self, flat: Tensor, name: str) -> Tensor:
         span, shape, dtype = self.fields[name]

@@ -1,0 +1,5 @@
+"""`python -m pyrometer`"""
+
+from pyrometer.cli import main
+
+raise SystemExit(main())

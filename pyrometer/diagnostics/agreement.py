@@ -1,0 +1,106 @@
+"""How far one posterior's draws are from a reference's."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import pandas as pd
+
+from pyrometer.diagnostics.convergence import labels
+from pyrometer.diagnostics.findings import Diagnostics, check
+
+Sites = Mapping[str, np.ndarray]
+_LEVELS = (np.arange(50) + 0.5) / 50
+_MOST_VARIATION = 0.08  # mean total variation over a discrete site
+
+
+def agreement(draws: Sites, reference: Sites, weights: np.ndarray | None = None) -> pd.DataFrame:
+    """A row for each scalar that both have, and that varies in the reference, whose draws may be weighted.
+
+    mean_error is in reference sds. distance is the 1-Wasserstein distance in reference sds, which also sees skew
+    and modes; for a `discrete` site, which has no mean_error or sd_ratio, it is the total variation. sd_noise is
+    the sd of log sd_ratio if the reference had one effective draw.
+    """
+    parts = []
+    for name in (
+        name for name in reference if name in draws and draws[name].shape[2:] == reference[name].shape[2:]
+    ):
+        shape = reference[name].shape[2:]
+        own, other = (
+            each[name].reshape(np.prod(each[name].shape[:2]), -1).astype(float) for each in (draws, reference)
+        )
+        share = np.full(len(other), 1 / len(other)) if weights is None else weights / weights.sum()
+        discrete = bool((other == other.round()).all() and other.size and np.ptp(other) <= 1000)
+        measures = _discrete(own, other, share) if discrete else _continuous(own, other, share)
+        varies = np.ptp(other, axis=0) > 1e-12 * np.abs(other).max(0)
+        table = pd.DataFrame({"site": name, "discrete": discrete, **measures}, labels(name, shape))
+        parts.append(table if discrete else table[varies])
+    columns = ["site", "discrete", "mean_error", "sd_ratio", "distance", "sd_noise"]
+    return pd.concat(parts).reindex(columns=columns) if parts else pd.DataFrame(columns=columns)
+
+
+def _continuous(own: np.ndarray, other: np.ndarray, share: np.ndarray) -> dict[str, np.ndarray]:
+    with np.errstate(all="ignore"):  # a guide's draws may overflow, and the reference may be constant
+        mean = share @ other
+        sd = np.sqrt(share @ (other - mean) ** 2)
+        order = other.argsort(0)
+        reached = share[order].cumsum(0)
+        ranks = (
+            np.column_stack([np.searchsorted(each, _LEVELS) for each in reached.T])
+            if other.size
+            else order[:50]
+        )
+        quantiles = np.take_along_axis(other, np.take_along_axis(order, ranks, 0), 0)
+        return {
+            "mean_error": np.abs(own.mean(0) - mean) / sd,
+            "sd_ratio": own.std(0) / sd,
+            "distance": np.abs(np.sort(own, 0)[(_LEVELS * len(own)).astype(int)] - quantiles).mean(0) / sd,
+            "sd_noise": np.sqrt(np.maximum(share @ ((other - mean) / sd) ** 4 - 1, 0)) / 2,
+        }
+
+
+def _discrete(own: np.ndarray, other: np.ndarray, share: np.ndarray) -> dict[str, np.ndarray]:
+    overlap = sum(np.minimum((own == value).mean(0), share @ (other == value)) for value in np.unique(other))
+    return {"distance": 1 - np.asarray(overlap)}
+
+
+def review_agreement(table: pd.DataFrame, source: str, tolerance: float, ess: float) -> Diagnostics:
+    """Hold an `agreement` table to `tolerance`, plus a bounded allowance for the reference's own noise."""
+    if table.empty:
+        return check(False, f"It shares no quantity with {source}, so it could not be checked.")
+    discrete = table.discrete.astype(bool)
+    variation = table[discrete].groupby("site").distance.mean()
+    found = Diagnostics()
+    if len(variation):
+        found += check(
+            variation.max() <= _MOST_VARIATION,
+            f"The probabilities of {variation.idxmax()} are off by {variation.max():.2f} in total variation, against "
+            f"{source}. Use nuts or gibbs.",
+        )
+    table = table[~discrete].fillna(np.inf)
+    if table.empty:
+        return found
+    noise = 1 / np.sqrt(ess)
+    shift = tolerance + min(2.5 * noise, tolerance)
+    excess = np.log(table.sd_ratio.clip(lower=1e-300)) / (
+        tolerance + (2 * noise * table.sd_noise).clip(upper=0.6 * tolerance)
+    )
+    narrow, wide = table.sd_ratio.idxmin(), excess.idxmax()
+    found += check(
+        table.mean_error.max() <= shift,
+        f"Its means are off: {table.mean_error.idxmax()} by {table.mean_error.max():.2f} sd, against {source}. "
+        "Try flow, mixture or nuts.",
+    )
+    found += check(
+        excess.min() >= -1,
+        f"Its sds are too small: {(excess < -1).sum()} of {len(table)} are too narrow, and {narrow} "
+        f"has {table.sd_ratio.min():.2f} of its sd under {source}. Try a richer guide (full_rank, then flow), or nuts.",
+    )
+    found += check(
+        excess.max() <= 1,
+        f"Its sds are too large: {wide} has {table.sd_ratio[wide]:.2f} times its sd under {source}. Try flow or nuts.",
+    )
+    return found + check(
+        not found.ok or table.distance.max() <= shift + tolerance / 3,
+        f"Its moments agree with {source}, but the shape of {table.distance.idxmax()} does not (Wasserstein distance "
+        f"{table.distance.max():.2f} sd). Try mixture, flow or nuts.",
+    )

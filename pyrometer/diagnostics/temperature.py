@@ -1,0 +1,36 @@
+"""The bias of a sampler that never rejects, from its own draws and gradients.
+
+Integration by parts gives E[(xᵢ - mᵢ) ∂ᵢ log p] = -1 and E[∂ᵢ log p] = 0 under p. The first, negated, is the
+configurational temperature: 1.2 means that variances are about a fifth too large. Unbiased mini-batch gradients
+serve as well as exact ones.
+"""
+
+import numpy as np
+from arviz_stats.base import array_stats
+
+from pyrometer.diagnostics.findings import Diagnostics, check
+
+_OVERALL, _SINGLE, _SHIFT = 0.1, 0.25, 0.15
+_ADVICE = "The step is too large: lower it, raise batch_size, or use adjusted=True."
+
+
+def review_temperature(positions: np.ndarray, gradients: np.ndarray, overflows: int) -> Diagnostics:
+    """Both arrays are (chain, draw, coordinate)."""
+    with np.errstate(all="ignore"):
+        heat = -(positions - positions.mean((0, 1))) * gradients
+        pull = gradients / np.sqrt(np.square(gradients).mean((0, 1)))
+    if overflows or not np.isfinite(heat + pull).all() or positions.shape[1] < 8:
+        return check(False, f"The chains blew up, or are too short to check for bias. {_ADVICE}")
+
+    def beyond_noise(values: np.ndarray, expected: float) -> float:
+        values = values.transpose(2, 0, 1)
+        return float((np.abs(values.mean((1, 2)) - expected) - 3 * array_stats.mcse(values)).max())
+
+    temperatures = heat.mean((0, 1))
+    worst = temperatures[np.abs(temperatures - 1).argmax()]
+    even = beyond_noise(heat.mean(2, keepdims=True), 1) <= _OVERALL and beyond_noise(heat, 1) <= _SINGLE
+    return Diagnostics(figures={"temperature": float(temperatures.mean())}) + check(
+        even and beyond_noise(pull, 0) <= _SHIFT,
+        f"The draws are biased: their temperature is {temperatures.mean():.2f}, and {worst:.2f} in the worst direction, "
+        f"where it should be 1. {_ADVICE}",
+    )

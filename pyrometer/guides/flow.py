@@ -1,0 +1,72 @@
+"""A normalising flow."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from zuko.flows.autoregressive import MaskedAutoregressiveTransform
+from zuko.transforms import MonotonicRQSTransform
+
+from pyrometer.guides.base import Guide, standard_log_density
+from pyrometer.guides.frame import Frame
+from pyrometer.guides.full_rank import Gaussian
+
+_SPLINES_UP_TO = 12  # latents; splines have 35 outputs for each, where affine layers have 2
+_BINS = 12
+_PACE = 0.25  # a network's output moves by the sum of its weights' steps, so they take shorter ones
+
+
+class Flow(Guide):
+    """Standard normal noise through Zuko's autoregressive layers, then a Gaussian's affine map.
+
+    Layers run in the sampling direction (Kingma et al. 2016), and for small models half are rational-quadratic
+    splines (Durkan et al. 2019). It starts as one Gaussian over all the modes found, and can learn skew, funnels
+    and modes that are not far apart. It needs more steps than a Gaussian, and its gradients are noisier.
+    """
+
+    largest = 1000
+
+    def __init__(self, model: Callable[..., Any], hidden: int = 32) -> None:
+        super().__init__(model)
+        self.hidden = hidden
+
+    def build(self, frames: Sequence[Frame]) -> None:
+        size = self.space.size
+        self.gaussian = Gaussian(_covering(frames), correlated=size <= 100)
+        spline: dict[str, Any] = {
+            "univariate": MonotonicRQSTransform,
+            "shapes": [(_BINS,), (_BINS,), (_BINS - 1,)],
+        }
+        kinds = [spline, {}, {}, spline] if size <= _SPLINES_UP_TO else [{}, {}]
+        orders = [torch.arange(size), torch.arange(size).flip(0)]
+        self.layers: Any = nn.ModuleList(
+            MaskedAutoregressiveTransform(
+                size, order=orders[number % 2], hidden_features=[self.hidden], activation=nn.Tanh, **kind
+            )
+            for number, kind in enumerate(kinds)
+        ).double()
+        for layer in self.layers:  # start at the identity
+            for weight in layer.hyper[-1].parameters() if size > 1 else layer.parameters():
+                nn.init.zeros_(weight)
+            if size > 1:
+                layer.hyper.register_forward_hook(lambda _module, _inputs, output: _PACE * output)
+
+    def draw(self) -> tuple[Tensor, Tensor]:
+        value = torch.randn_like(self.gaussian.shift)
+        log_q = standard_log_density(value) - self.gaussian.log_stretch.sum() - self.gaussian.frame_log_det
+        for layer in self.layers:
+            value, log_det = layer().call_and_ladj(value)
+            log_q = log_q - log_det
+        return self.gaussian.frame(self.gaussian.whitened(value)), log_q
+
+
+def _covering(frames: Sequence[Frame]) -> Frame:
+    """The Gaussian with the mean and covariance of the frames' mixture."""
+    if len(frames) == 1 or not frames[0].dense:
+        return frames[0]
+    weights = torch.tensor([frame.elbo for frame in frames], dtype=torch.float64).softmax(0)
+    loc = weights @ torch.stack([frame.loc for frame in frames])
+    parts = [torch.cat([frame.factor, (frame.loc - loc)[:, None]], 1) for frame in frames]
+    root = torch.cat([weight.sqrt() * part for weight, part in zip(weights, parts, strict=True)], 1)
+    return Frame(loc, torch.linalg.qr(root.T).R.T)

@@ -1,0 +1,102 @@
+"""Any Pyro guide, behind the interface of pyrometer's own."""
+
+from collections.abc import Callable, Mapping, Sequence
+from inspect import signature
+from typing import Any
+
+import torch
+from pyro import poutine
+from pyro.distributions import Delta
+from pyro.infer.autoguide import init_to_value
+from torch import Tensor
+
+from pyrometer.errors import InputError, Unsupported
+from pyrometer.guides.base import Guide, Step
+from pyrometer.guides.frame import Frame
+from pyrometer.guides.joint import Joint, log_prob, sample_sites
+from pyrometer.guides.plates import rows
+from pyrometer.guides.score import Particle, scored, terms_of
+from pyrometer.guides.space import Placed, Space
+from pyrometer.guides.survey import unwrapped
+
+
+class Foreign(Guide):
+    """Wraps a Pyro guide function, instance or class. A class is made with `options`, at the start's mean.
+
+    `elbo`, a Pyro ELBO object, replaces the built-in objective.
+    """
+
+    def __init__(self, model: Callable[..., Any], guide: Any, elbo: Any = None, **options: Any) -> None:
+        super().__init__(model)
+        self.given, self.elbo, self.options = [guide], elbo, options
+
+    @property
+    def wants_start(self) -> bool:
+        guide = self.given[0]
+        return isinstance(guide, type) and "init_loc_fn" in set(signature(guide).parameters) - set(
+            self.options
+        )
+
+    def require(self, space: Space) -> None:
+        moving = [name for name, latent in space.latents.items() if latent.transform is None]
+        if moving and "autoguide" in getattr(self.given[0], "__module__", ""):
+            raise Unsupported(
+                f"The support of {moving[0]!r} depends on another latent, and Pyro's automatic guides would fix it "
+                "where it starts. Use normal, full_rank or nuts."
+            )
+
+    def build(self, frames: Sequence[Frame]) -> None:
+        options = dict(self.options)
+        if self.wants_start:
+            options["init_loc_fn"] = init_to_value(values=self.space.constrain(frames[0].loc).values)
+        if isinstance(self.given[0], type):
+            self.given[0] = self.given[0](self.models[0], **options)
+        sites = {site["name"]: site for site in sample_sites(self._trace({}))}
+        for name in self.space.latents:
+            if name not in sites:
+                raise InputError(f"The guide does not sample {name!r}, which is latent in the model.")
+        if not set(self.space.discrete) <= set(sites):
+            self.space.require_enumerable(instead="a guide that samples them")
+        self.is_point = all(isinstance(unwrapped(site["fn"]), Delta) for site in sites.values())
+        self.is_smooth = all(site["fn"].has_rsample for site in sites.values())
+
+    def _trace(self, batches: Mapping[str, Tensor]) -> Any:
+        with rows(batches):
+            trace = poutine.trace(self.given[0]).get_trace(*self.space.args, **self.space.kwargs)
+        return trace
+
+    def _placed(self, trace: Any) -> Placed:
+        known = self.space.latents.keys() | self.space.discrete.keys()
+        values = {site["name"]: site["value"] for site in sample_sites(trace) if site["name"] in known}
+        return Placed(self.space, torch.zeros(0, device=self.space.device), given=values)
+
+    def propose(self, batches: Mapping[str, Tensor]) -> tuple[Placed, Tensor]:
+        trace = self._trace(batches)
+        return self._placed(trace), Joint(trace).rest
+
+    def objective(self, step: Step) -> Tensor:
+        if self.elbo is not None:
+            with rows(step.batches):
+                return -self.elbo.differentiable_loss(
+                    self.models[0], self.given[0], *self.space.args, **self.space.kwargs
+                )
+        return super().objective(step) if self.is_smooth else scored(lambda: self._particle(step))
+
+    def _particle(self, step: Step) -> Particle:
+        guide = self._trace(step.batches)
+        with rows(step.batches):
+            model = self.space.trace(self._placed(guide))
+        joint, sites = Joint(model), list(sample_sites(guide))
+        log_q = sum(
+            (log_prob(site) if site["fn"].has_rsample else log_prob(site).detach()).sum() for site in sites
+        )
+        elbo = joint.summed() - log_q
+        scores = [
+            (s["cond_indep_stack"], s["fn"].log_prob(s["value"])) for s in sites if not s["fn"].has_rsample
+        ]
+        if joint.factors:  # summing out ties the rows' terms together
+            return Particle(elbo, [((), elbo.detach())], scores)
+        return Particle(elbo, terms_of(model) + terms_of(guide, -1), scores)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.given[0](*args, **kwargs)

@@ -1,0 +1,37 @@
+"""One point in place of a distribution."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from pyrometer.diagnostics.findings import Diagnostics, check
+from pyrometer.guides.base import Guide, Step, parameter
+from pyrometer.guides.frame import Frame
+from pyrometer.guides.space import Placed
+
+
+class MAP(Guide):
+    """The mode of the posterior density in the model's own space, as Pyro's `AutoDelta` finds it.
+
+    It has no uncertainty, and in a centred hierarchical model it runs off to a scale of zero.
+    """
+
+    is_point = True
+
+    def build(self, frames: Sequence[Frame]) -> None:
+        self.frame, self.shift = frames[0], parameter(self.space.size)
+
+    def draw(self) -> tuple[Tensor, Tensor]:
+        return self.frame(self.shift), self.shift.new_zeros(())
+
+    def objective(self, step: Step) -> Tensor:
+        placed = Placed(self.space, self.frame(self.shift))
+        return self.space.log_density(placed, step.batches) - placed.log_jacobian
+
+    def sample_sites(self) -> tuple[dict[str, Tensor], Tensor]:
+        return self.space.constrain(self.frame(self.shift)).values, self.shift.new_zeros(())
+
+    def finish(self) -> Diagnostics:
+        return check(
+            False, "map is one point, with no uncertainty. For intervals use laplace, full_rank or nuts."
+        )

@@ -1,0 +1,91 @@
+"""A posterior given by a trained guide."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+import numpy as np
+import pyro
+import torch
+from torch import Tensor
+
+from pyrometer.guides.normal import Normal
+from pyrometer.inference.engine import Batched
+from pyrometer.inference.objective import Objective
+from pyrometer.inference.posterior import Draws, Posterior, Sites
+from pyrometer.inference.target import in_blocks, kept_sites
+
+_DRAWS, _FEWEST_DRAWS = 4000, 100
+_MOST_VALUES = 10_000_000
+TERMS, FLAT = " terms", " flat"  # keys that no site is likely to have
+
+
+class Approximation(Posterior):
+    """Draws are made on first use: 4,000 of them, or for a large model as many as make ten million numbers."""
+
+    def __init__(self, objective: Objective, vector: Tensor) -> None:
+        self.objective, self.vector, self.guide = objective, vector, objective.guide
+        self.space, self.store = self.guide.space, pyro.get_param_store().get_state()
+        self.wanted, self.notes = kept_sites(self.space)
+        size = self.space.size + sum(site["value"].numel() for site in self.space.discrete.values())
+        size += sum(self.space.found.deterministic[name].numel() for name in self.wanted)
+        self.count = int(np.clip(_MOST_VALUES // max(size, 1), _FEWEST_DRAWS, _DRAWS))
+        self._draws: Sites | None = None
+        with self.active():
+            self.params = {name: pyro.param(name).numpy(force=True).copy() for name in objective.named}
+
+    @contextmanager
+    def active(self, stream: int = 2) -> Iterator[None]:
+        """Inside, the guide and the model have their trained parameters, and the generator is seeded."""
+        context = self.objective.context
+        with (
+            replace(context, seed=context.seed + stream).isolated(),
+            pyro.get_param_store().scope(self.store),
+        ):
+            with self.objective.borrowed(self.vector), torch.no_grad():
+                yield
+
+    def sample(self, one: Callable[[], dict[str, Tensor]], count: int, stream: int) -> dict[str, Tensor]:
+        """`count` results of `one`, on the engine."""
+        engine = "plain" if self.objective.estimate.tier == "plain" and self.space.size > 1000 else None
+        with self.active(stream):
+            numbers = torch.zeros(count, 1, device=self.space.device)
+            return in_blocks(
+                Batched(lambda _: one(), engine or self.objective.context.engine),
+                numbers,
+                _MOST_VALUES // self.count,
+            )
+
+    def sites(self) -> dict[str, Tensor]:
+        """One draw of every site."""
+        return self.space.complete(self.space.resolve(self.guide.propose({})[0]).values, self.wanted)
+
+    def draws(self) -> Sites:
+        if self._draws is None:
+            drawn = self.sample(self.sites, self.count, stream=2)
+            large = self.count < _DRAWS and all(
+                each.dtype == torch.float32 for each in self.space.latents.values()
+            )
+            self._draws = as_chain(
+                {n: v.float() if large and v.is_floating_point() else v for n, v in drawn.items()}
+            )
+        return self._draws
+
+    def moments(self, site: str) -> tuple[np.ndarray, np.ndarray]:
+        latent = self.space.latents.get(site)
+        if type(self.guide) is Normal and latent and latent.unbounded:
+            with self.active():
+                loc, scale = (
+                    each[self.space.spans[site]].reshape(latent.shape)
+                    for each in (self.guide.loc, self.guide.scale)
+                )
+            return loc.numpy(force=True), scale.numpy(force=True)
+        return super().moments(site)
+
+    def storable(self) -> Posterior:
+        exact = {name: self.moments(name) for name, latent in self.space.latents.items() if latent.unbounded}
+        return Draws(self.draws(), exact if type(self.guide) is Normal else {})
+
+
+def as_chain(drawn: dict[str, Tensor]) -> dict[str, np.ndarray]:
+    return {name: values.numpy(force=True)[None] for name, values in drawn.items()}

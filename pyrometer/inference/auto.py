@@ -1,0 +1,63 @@
+"""The cheapest method that passes its checks."""
+
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+from pyrometer.data.records import stored
+from pyrometer.errors import Unsupported
+from pyrometer.inference.exact import Exact
+from pyrometer.inference.gibbs import Gibbs
+from pyrometer.inference.method import Context, Method, Outcome
+from pyrometer.inference.nuts import NUTS
+from pyrometer.inference.problem import Problem
+from pyrometer.inference.svi import SVI
+from pyrometer.inference.target import space_of
+
+_REWEIGHED_UP_TO = 200  # latents; beyond that, importance weights are never even enough to pass a guide
+
+
+@stored("auto")
+@dataclass(frozen=True)
+class Auto:
+    """The scenario's own default; else `normal`, `full_rank` and `nuts` in turn, until one is `ok`.
+
+    A guide passes here only on importance reweighting, since a NUTS run to check it would cost about as much as
+    one to replace it. Separate modes bring in `mixture`. Discrete latents that cannot be summed out go to `gibbs`,
+    or if there are no others to `exact`. A model with `pyro.param`s stays with guides, which alone learn them.
+    """
+
+    name: ClassVar[str] = "auto"
+
+    def run(self, problem: Problem, context: Context) -> Outcome:
+        tried: list[Outcome] = []
+        ladder, refusal = self._ladder(problem, context), None
+        while ladder and not (tried and tried[-1].diagnostics.ok):
+            method = ladder.pop(0)
+            method = problem.scenario.adapt(method) if problem.scenario else method
+            try:
+                with context.isolated():
+                    tried.append(replace(method.run(problem, context), method=method))
+            except Unsupported as error:
+                refusal = error
+                continue
+            if len(tried) == 1 and tried[0].diagnostics.figures.get("modes", 1) > 1:
+                # NUTS would stay in the modes where it starts, and might not show it.
+                ladder = [SVI("mixture", tolerance=0.08), *ladder[-1:]]
+        if not tried:
+            raise refusal or Unsupported("No method serves this model.")
+        return tried[-1]
+
+    def _ladder(self, problem: Problem, context: Context) -> list[Method]:
+        default = problem.scenario.default_method() if problem.scenario else None
+        if default:
+            return [default]
+        space = space_of(problem, context)
+        if space.found.params:
+            first = "gumbel" if space.enumeration_fault() or not space.size else "normal"
+            return [SVI(guide, tolerance=0.08) for guide in (first, "full_rank", "flow")]
+        if not space.size:
+            return [Exact(), Gibbs()]
+        if space.enumeration_fault():
+            return [Gibbs()]
+        guides = ("normal", "full_rank") if space.size <= _REWEIGHED_UP_TO else ()
+        return [*(SVI(guide, check="reweighting") for guide in guides), NUTS()]

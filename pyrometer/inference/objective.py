@@ -1,0 +1,151 @@
+"""The ELBO and its gradient as a function of one flat vector of parameters, on the engine."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from pyro import poutine
+from torch import Tensor
+
+from pyrometer.errors import InputError, Unsupported, unknown
+from pyrometer.guides.base import Guide, Step
+from pyrometer.guides.space import Space
+from pyrometer.inference.engine import Batched, Bundle, Layout
+from pyrometer.inference.method import Context
+
+BatchSize = int | Mapping[str, int] | None
+
+
+class Batches:
+    """Mini-batches of a model's plates: each pass goes through all the rows, in a new order.
+
+    A bare number applies to the largest plate that holds observed sites. With None, plates keep the
+    `subsample_size` that the model gives them.
+    """
+
+    def __init__(self, space: Space, batch_size: BatchSize) -> None:
+        sizes = {name: asked for name, (_, asked) in space.plates.items() if asked}
+        if isinstance(batch_size, Mapping):
+            sizes |= batch_size
+        elif batch_size is not None:
+            observed = {frame.name for name in space.found.observed for frame in space.structure(name)[1]}
+            if not observed & space.plates.keys():
+                raise Unsupported(
+                    "batch_size needs the observations in a plate with a size: pyro.plate(name, rows)."
+                )
+            sizes[max(sorted(observed & space.plates.keys()), key=lambda name: space.plates[name][0])] = (
+                batch_size
+            )
+        for name, size in sizes.items():
+            if name not in space.plates:
+                raise unknown("plate", name, space.plates)
+            if size < 1:
+                raise InputError(f"batch_size must be at least 1, not {size!r}.")
+        self.space = space
+        self.sizes = {name: size for name, size in sizes.items() if size < space.plates[name][0]}
+        self.restart()
+        space.require_subsampling(self.sizes)
+
+    def restart(self) -> None:
+        self.queues: dict[str, Iterator[Tensor]] = {name: iter(()) for name in self.sizes}
+
+    @property
+    def steps_a_pass(self) -> int:
+        return max((self.space.plates[name][0] // size for name, size in self.sizes.items()), default=1)
+
+    def next(self) -> dict[str, Tensor]:
+        return {name: self._next(name, size) for name, size in self.sizes.items()}
+
+    def _next(self, name: str, size: int) -> Tensor:
+        batch = next(self.queues[name], None)
+        if batch is None:
+            rows = self.space.plates[name][0]
+            self.queues[name] = iter(
+                torch.randperm(rows, device=self.space.device)[: rows - rows % size].split(size)
+            )
+            batch = next(self.queues[name])
+        return batch
+
+
+class Estimate(NamedTuple):
+    elbo: Tensor
+    gradient: Tensor
+
+
+class Objective:
+    """The guide's parameters, and the `pyro.param`s of the guide and the model, as one vector."""
+
+    def __init__(self, guide: Guide, batches: Batches, particles: int | None, context: Context) -> None:
+        self.guide, self.batches, self.context = guide, batches, context
+        device = guide.space.device
+        with poutine.trace(param_only=True) as tracer:
+            guide.objective(Step(batches.next(), *torch.zeros(2, device=device)))
+        self.named = {
+            name: _leaf(site["value"]) for name, site in tracer.trace.nodes.items() if site["type"] == "param"
+        }
+        own = list(guide.parameters())
+        self.leaves = {
+            str(n): leaf
+            for n, leaf in enumerate(dict.fromkeys([*own, *self.named.values()]))
+            if leaf.requires_grad
+        }
+        if not self.leaves:
+            raise InputError("The guide has no parameters to learn. Declare them with pyro.param.")
+        self.layout, self.own = Layout.of(self.leaves), sum(leaf.numel() for leaf in own)
+        self.initial = self.vector()
+        self.estimate = Batched(self._estimate, context.engine)
+        self.numbers = self._numbered(particles or (1 if guide.is_point else 8))
+        self.each(self.initial, 0)
+        if particles is None and self.estimate.tier == "plain":
+            self.numbers = self._numbered(1 if guide.is_point or self.layout.size > 1000 else 2)
+
+    def _numbered(self, particles: int) -> Bundle:
+        count = particles + -particles % self.guide.strata
+        return Bundle.of(torch.arange(count, device=self.guide.space.device))
+
+    def vector(self) -> Tensor:
+        return self.layout.pack(self.leaves).detach()
+
+    @contextmanager
+    def borrowed(self, vector: Tensor) -> Iterator[None]:
+        """The parameters hold `vector` inside, and afterwards what they held before: they may be the user's."""
+        before = [leaf.data for leaf in self.leaves.values()]
+        for leaf, value in zip(
+            self.leaves.values(), self.layout.unpack(vector.clone()).values(), strict=True
+        ):
+            leaf.data = value.to(leaf.dtype)
+        try:
+            yield
+        finally:
+            for leaf, data in zip(self.leaves.values(), before, strict=True):
+                leaf.data = data
+
+    def _estimate(self, particle: Tensor, vector: Tensor, given: dict[str, Tensor]) -> Estimate:
+        age = given.pop("age")
+        try:
+            with self.borrowed(vector), torch.enable_grad():
+                elbo = self.guide.objective(
+                    Step({name[1:]: rows for name, rows in given.items()}, particle, age)
+                )
+                slopes = torch.autograd.grad(elbo, list(self.leaves.values()), materialize_grads=True)
+        except torch.linalg.LinAlgError:
+            return Estimate(vector.sum() * torch.nan, vector * torch.nan)
+        return Estimate(elbo, torch.cat([slope.flatten() for slope in slopes]))
+
+    def each(self, vector: Tensor, age: int, numbers: Bundle | None = None) -> Tensor:
+        """Each particle's ELBO in the first row, and its gradient in the rest."""
+        given = {"age": vector.new_tensor(age)} | {
+            f":{name}": rows for name, rows in self.batches.next().items()
+        }
+        return self.estimate(numbers or self.numbers, Bundle.shared(vector), Bundle.shared(given)).flat
+
+    def __call__(self, vector: Tensor, age: int) -> tuple[float, Tensor]:
+        """The mean over particles. The ELBO is NaN unless it and the gradient are finite."""
+        mean = self.each(vector, age).mean(1)
+        return (mean[0] + 0 * mean.sum()).item(), mean[1:]
+
+
+def _leaf(value: Any) -> Tensor:
+    value = getattr(value, "_pyro_unconstrained_param", value)
+    return value.unconstrained() if hasattr(value, "unconstrained") else value

@@ -1,0 +1,140 @@
+"""Running a model forward under a posterior's draws."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import pyro.distributions as dist
+import torch
+from pyro import poutine
+from pyro.poutine.messenger import Messenger
+from pyro.poutine.util import site_is_subsample
+from torch import Tensor, nn
+
+from pyrometer.guides.amortized import Amortized
+from pyrometer.guides.joint import Site, log_prob, sample_sites
+from pyrometer.guides.plates import rows
+from pyrometer.guides.space import Space
+from pyrometer.guides.survey import own_dtype
+from pyrometer.inference.approximation import Approximation, as_chain
+from pyrometer.inference.engine import Batched, Layout
+from pyrometer.inference.method import Context
+from pyrometer.inference.posterior import Posterior, Sites
+from pyrometer.inference.problem import Problem
+from pyrometer.inference.target import in_blocks
+
+
+class _Fitted(Messenger):
+    """Gives the model a draw of its latents and its learned parameters.
+
+    A latent whose shape has changed belongs to new rows, and is drawn from its prior. With `predicting`, so is
+    every observed site.
+    """
+
+    def __init__(self, values: Mapping[str, Tensor], params: Sites, predicting: bool, double: bool) -> None:
+        super().__init__()
+        self.values, self.params, self.predicting, self.double = values, params, predicting, double
+        self.lent: dict[nn.Parameter, Tensor] = {}
+
+    def __exit__(self, *error: Any) -> None:
+        for parameter, data in self.lent.items():
+            parameter.data = data
+        super().__exit__(*error)
+
+    def _pyro_param(self, site: Site) -> None:
+        if site["name"] in self.params:
+            site["value"] = torch.as_tensor(self.params[site["name"]])
+            module_own = site["args"][-1]
+            if isinstance(module_own, nn.Parameter) and site["kwargs"].get("constraint") in (
+                None,
+                dist.constraints.real,
+            ):
+                self.lent.setdefault(
+                    module_own, module_own.data
+                )  # a module reads its own, whatever is returned
+                module_own.data, site["value"] = site["value"].to(module_own), module_own
+
+    def _pyro_sample(self, site: Site) -> None:
+        fn, value = site["fn"], self.values.get(site["name"])
+        if site_is_subsample(site) or site["infer"].get("_deterministic") or isinstance(fn, dist.Unit):
+            return
+        if site["is_observed"] and self.predicting:
+            shape = site["value"].shape[: site["value"].ndim - fn.event_dim]
+            site.update(
+                fn=fn.expand(torch.broadcast_shapes(fn.batch_shape, shape)), value=None, is_observed=False
+            )
+        elif not site["is_observed"] and value is not None and value.shape == fn.shape():
+            site["value"] = value if self.double or not value.is_floating_point() else value.to(own_dtype(fn))
+
+
+def _over_draws(
+    problem: Problem, draws: Sites, one: Callable[..., dict[str, Tensor]], context: Context
+) -> Sites:
+    """`one(values, double)` for each draw, where `double` says whether to leave the values in float64."""
+    chains, count = next(iter(draws.values())).shape[:2]
+    values = {name: torch.as_tensor(np.array(each)).flatten(0, 1) for name, each in draws.items()}
+    layout, double = Layout.of(values, leading=1), problem.is_double
+    flat = layout.pack(values, leading=1)
+    with context.for_checks().isolated(), torch.no_grad():
+        try:
+            size = sum(each.numel() for each in one(layout.unpack(flat[0]), double).values())
+        except RuntimeError:  # some of the model is in float32 after all
+            double, size = False, sum(each.numel() for each in one(layout.unpack(flat[0]), False).values())
+        results = in_blocks(
+            Batched(lambda row: one(layout.unpack(row), double), context.for_checks().engine), flat, size
+        )
+    return {name: each.reshape(chains, count, *each.shape[1:]).numpy() for name, each in results.items()}
+
+
+def predictive(problem: Problem, posterior: Posterior, params: Sites, context: Context) -> Sites:
+    """Draws of every site of `problem`, whose observed values are never read except for their shapes.
+
+    An amortized guide does read them, to infer the new rows' own latents.
+    """
+    draws = posterior.draws()
+    if isinstance(posterior, Approximation) and isinstance(posterior.guide, Amortized):
+        draws = _encoded(problem, posterior, posterior.guide)
+
+    def one(values: dict[str, Tensor], double: bool) -> dict[str, Tensor]:
+        with rows(), poutine.trace() as tracer, _Fitted(values, params, True, double):
+            problem()
+        sites = [
+            site
+            for site in tracer.trace.nodes.values()
+            if site["type"] == "sample" and not site_is_subsample(site)
+        ]
+        return {site["name"]: site["value"] for site in sites if not isinstance(site["fn"], dist.Unit)}
+
+    return _over_draws(problem, draws, one, context)
+
+
+def _encoded(problem: Problem, posterior: Approximation, guide: Amortized) -> Sites:
+    trained = guide.space
+    with posterior.active():
+        space = Space(problem.model, *problem.args, **problem.kwargs)
+    if not trained.found.observed.keys() <= space.found.observed.keys():
+        return {name: each for name, each in posterior.draws().items() if name in guide.shared}
+    guide.read(space)
+    try:
+        return as_chain(posterior.sample(lambda: guide.propose({})[0].values, posterior.count, stream=5))
+    finally:
+        guide.read(trained)
+
+
+def log_likelihood(problem: Problem, draws: Sites, params: Sites, context: Context) -> Sites:
+    """Each observed site's log density, observation by observation, as (chain, draw, ...)."""
+
+    def one(values: dict[str, Tensor], double: bool) -> dict[str, Tensor]:
+        with rows(), poutine.trace() as tracer, _Fitted(values, params, False, double):
+            problem()
+        observed = [site for site in sample_sites(tracer.trace) if site["is_observed"]]
+        data = [site for site in observed if not isinstance(site["fn"], dist.Unit)] or observed
+        return {site["name"]: _pointwise(site) for site in data}
+
+    return _over_draws(problem, draws, one, context)
+
+
+def _pointwise(site: Site) -> Tensor:
+    if isinstance(site["fn"], torch.distributions.Independent) and not site["fn"].batch_shape:
+        site = site | {"fn": site["fn"].base_dist}
+    return log_prob(site)

@@ -1,0 +1,32 @@
+"""A fit as one file. Code is never stored: a model, guide or energy of the user's own is saved as None."""
+
+from collections.abc import Callable
+from dataclasses import fields, replace
+from typing import Any
+
+from pyrometer.data.archive import PathLike, read_archive, write_archive
+from pyrometer.errors import InputError, unknown
+from pyrometer.inference.method import Context
+
+_KEPT = ("diagnostics", "method", "scenario", "seconds", "check_seconds", "tier", "reason", "params")
+
+
+def save_fit(fit: Any, path: PathLike) -> None:
+    tree = {name: getattr(fit, name) for name in _KEPT}
+    tree |= {"posterior": fit.posterior.storable(), "seed": fit.context.seed, "engine": fit.context.engine}
+    write_archive(path, "fit", tree, needs=fit.scenario.name if fit.scenario else None)
+
+
+def saved_fields(
+    path: PathLike, import_scenario: Callable[[str], Any], code: dict[str, Any]
+) -> dict[str, Any]:
+    """The fields of the `Fit` in a file. `code` gives a scenario's functions back to it, by option name."""
+    tree = read_archive(path, "fit", import_scenario)
+    if not isinstance(tree, dict) or tree.keys() != {*_KEPT, "posterior", "seed", "engine"}:
+        raise InputError(f"{path} is damaged: it does not hold all of a fit.")
+    known = [field.name for field in fields(tree["scenario"]) if field.repr] if tree["scenario"] else []
+    for name in code.keys() - set(known):
+        raise unknown("option", name, ["model", *known])
+    tree["scenario"] = replace(tree["scenario"], **code) if code else tree["scenario"]
+    tree["context"] = Context(seed=tree.pop("seed"), engine=tree.pop("engine"))
+    return tree

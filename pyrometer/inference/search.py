@@ -1,0 +1,158 @@
+"""Where SVI starts: a rough Gaussian fit to each mode that spread-out optimisations reach."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from pyrometer.guides.frame import Frame
+from pyrometer.inference.target import Target
+
+Slope = Callable[[Tensor], tuple[Tensor, Tensor]]
+_DENSE_UP_TO = 600
+_MEMORY = 16
+_MINOR = 7.0  # a mode this many nats below the heaviest holds under a thousandth of the mass
+
+
+def maximise(
+    slope: Slope, position: Tensor, iterations: int, tolerance: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """L-BFGS on each row of `position`, one evaluation an iteration. Returns positions, values and scales.
+
+    It uses the compact form of Byrd, Nocedal and Schnabel (1994) and the diagonal update of Gilbert and
+    Lemaréchal (1989), which copes with latents whose scales differ by many orders.
+    """
+    value, gradient = slope(position)
+    moves = position.new_zeros(len(position), _MEMORY, position.shape[1])
+    bends = moves.clone()
+    diagonal = (1 / gradient.abs().clamp(min=1)).nan_to_num(1)
+    length, calm = torch.ones_like(value), torch.zeros_like(value)
+    for _ in range(iterations):
+        direction = _newton_direction(moves, bends, diagonal, gradient)
+        promise = (direction * gradient).sum(1)
+        trial = position + length[:, None] * direction
+        new_value, new_gradient = slope(trial)
+        better = (
+            (new_value >= value + 1e-4 * length * promise)
+            & new_gradient.isfinite().all(1)
+            & new_value.isfinite()
+        )
+        move, bend = trial - position, gradient - new_gradient
+        overlap = (move * bend).sum(1, keepdim=True)
+        curved = better[:, None] & (overlap > 1e-10 * (length * promise)[:, None])
+        moves, bends = (
+            torch.where(curved[..., None], torch.cat([old[:, 1:], new[:, None]], 1), old)
+            for old, new in ((moves, move), (bends, bend))
+        )
+        a, c = (diagonal * bend * bend).sum(1, keepdim=True), (move * move / diagonal).sum(1, keepdim=True)
+        updated = overlap / (a / diagonal + bend * bend - a * (move / diagonal) ** 2 / c)
+        diagonal = torch.where(curved & (updated > 0) & updated.isfinite(), updated, diagonal)
+        calm = torch.where(~(promise > tolerance) | (length < 1e-12), calm + 1, 0)
+        position, gradient = (
+            torch.where(better[:, None], trial, position),
+            torch.where(better[:, None], new_gradient, gradient),
+        )
+        value = torch.where(better, new_value, value)
+        length = torch.where(
+            curved[:, 0], (4 * length).clamp(max=1), torch.where(better, 3 * length, length / 5)
+        )
+        if (calm >= 3).all():
+            break
+    return position, value, diagonal.sqrt()
+
+
+def _newton_direction(moves: Tensor, bends: Tensor, diagonal: Tensor, gradient: Tensor) -> Tensor:
+    overlaps = moves @ bends.mT
+    own = overlaps.diagonal(dim1=1, dim2=2)
+    upper = overlaps.triu() + (own == 0).double().diag_embed()
+    first = torch.linalg.solve_triangular(upper, moves @ gradient[..., None], upper=True)
+    rest = diagonal[..., None] * (gradient[..., None] - bends.mT @ first)
+    second = torch.linalg.solve_triangular(upper.mT, own[..., None] * first - bends @ rest, upper=False)
+    return (rest + moves.mT @ second)[..., 0]
+
+
+def find_frames(target: Target) -> list[Frame]:
+    """A Gaussian for each distinct mode that matters, the heaviest first, in centred coordinates."""
+
+    def slope(position: Tensor) -> tuple[Tensor, Tensor]:
+        found = target(position)
+        return found.log_density, found.gradient
+
+    # Centred, a hierarchical model's density grows without bound as its scale shrinks. Non-centred it does not.
+    elements = len(target.hierarchical)
+    target.centre(torch.zeros(elements, dtype=torch.float64, device=target.space.device))
+    starts = target.starts(8).position
+    positions, values, scales = maximise(slope, starts, iterations=300, tolerance=1e-3 * target.size**0.5)
+    order = values.nan_to_num(-torch.inf).argsort(descending=True)
+    peaks = _peaks(slope, positions[order], values[order], scales[order])
+    found = target(positions[order])
+    if elements:
+        scales[:, target.hierarchical] *= found.log_scale.exp()[order.argsort()]
+        found = target.recentred(found, torch.ones(elements, dtype=torch.float64, device=starts.device))
+    frames = [_fitted(slope, found.position[peak], scales[order[peak]]) for peak in peaks]
+    kept: list[Frame] = []
+    for frame in sorted(frames, key=lambda frame: -frame.elbo):
+        apart = all(other.inverse()(frame.loc).norm() > 2 + target.size**0.5 / 2 for other in kept)
+        if not kept or (apart and frame.elbo > kept[0].elbo - _MINOR):
+            kept.append(frame)
+    return kept
+
+
+def _peaks(slope: Slope, positions: Tensor, values: Tensor, scales: Tensor) -> list[int]:
+    """Among end points sorted by height, those with a valley between them and each higher one."""
+    peaks, size = [0], positions.shape[1]
+    shares = torch.linspace(0.1, 0.9, 8, dtype=torch.float64, device=positions.device)[:, None]
+    for index in range(1, len(positions) if size <= _DENSE_UP_TO else 0):
+        lines = (torch.lerp(positions[index], positions[peak], shares) for peak in peaks)
+        if values[index] > values[0] - 25 - 2 * size and all(
+            not slope(line)[0].min() > values[index] - 0.3 for line in lines
+        ):
+            peaks.append(index)
+    return peaks
+
+
+def _fitted(slope: Slope, loc: Tensor, scale: Tensor) -> Frame:
+    """Newton's method on the ELBO of a Gaussian, over a fixed set of draws.
+
+    By Stein's lemma the mean Hessian is the regression of gradients on draws, so a Gaussian posterior is found
+    in one step, however it is scaled. Past a size, only the diagonal's scales are fitted.
+    """
+    size, dense = len(loc), len(loc) <= _DENSE_UP_TO
+    half = torch.randn(
+        4 * (max(size, 16) // 4 + 1) if dense else 8, size, dtype=torch.float64, device=loc.device
+    )
+    half = torch.linalg.qr(half).Q * len(half) ** 0.5 if dense else half.sign()
+    noise = torch.cat([half, -half])
+
+    def scored(frame: Frame) -> tuple[Frame, Tensor]:
+        values, gradients = slope(frame(noise))
+        elbo = (values.mean() + frame.log_det() + gradients.sum() * 0).nan_to_num(
+            -torch.inf, -torch.inf, -torch.inf
+        )
+        return replace(
+            frame, elbo=elbo.item()
+        ), gradients @ frame.factor if dense else gradients * frame.factor
+
+    frame, pulls = scored(Frame(loc, (0.01 * scale).diag() if dense else 0.01 * scale))
+    length = 1.0
+    for _ in range(60 if dense else 12):
+        if not pulls.isfinite().all() or length < 1e-3:
+            break
+        if dense:
+            hessian = pulls.T @ noise / len(noise)
+            curvatures, axes = torch.linalg.eigh(-(hessian + hessian.T) / 2)
+            curvatures = curvatures.abs().clamp(min=1e-6)
+            step = axes @ (pulls.mean(0) @ axes / curvatures)
+            moved = Frame(frame(length * step), frame.factor @ (axes * curvatures ** (-length / 2)) @ axes.T)
+        else:
+            curvatures = (pulls[:8] - pulls[8:]).square().mean(0).sqrt().clamp(min=2e-6) / 2
+            moved = Frame(frame.loc, frame.factor * curvatures ** (-length / 2))
+        trial, trial_pulls = scored(moved)
+        gain = trial.elbo - frame.elbo
+        if gain > 0:
+            frame, pulls = trial, trial_pulls
+        if abs(gain) < 0.02 * length * size**0.5:
+            break
+        length = min(1, 2 * length) if gain > 0 else length / 3
+    return frame

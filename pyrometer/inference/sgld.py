@@ -1,0 +1,194 @@
+"""Langevin dynamics: on mini-batches, or Metropolis-adjusted on all the rows."""
+
+from dataclasses import dataclass
+from math import ceil
+from typing import ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pyrometer.data.records import stored
+from pyrometer.diagnostics.findings import Diagnostics
+from pyrometer.diagnostics.temperature import review_temperature
+from pyrometer.errors import InputError
+from pyrometer.guides.space import Placed
+from pyrometer.inference.engine import Batched, Bundle
+from pyrometer.inference.method import Context
+from pyrometer.inference.metric import Dense, Metric, diagonal
+from pyrometer.inference.metropolis import Move, Walk, WalkChains, accept
+from pyrometer.inference.nuts import BUDGET, CALL_WORK
+from pyrometer.inference.objective import Batches, BatchSize
+from pyrometer.inference.posterior import Sites
+from pyrometer.inference.problem import Problem
+from pyrometer.inference.sampler import Chains, Plan, Record, Sampler
+from pyrometer.inference.search import find_frames
+from pyrometer.inference.target import Point, Target, space_of
+
+_LONGEST_STEP = 0.5  # in posterior sds; beyond it, skew and heavy tails bring a visible bias
+_NOISE_HEAT = 0.03  # the share of variance that the batches' noise may add
+_MOST_VALUES = 40_000_000
+
+
+@stored("sgld")
+@dataclass(frozen=True, kw_only=True)
+class SGLD(Sampler):
+    """x' = x + ε²/2 Σ ĝ(x) + ε Σ^½ ξ, with Σ fitted to the posterior (Welling and Teh 2011).
+
+    ĝ comes from a mini-batch, with a control variate at the posterior's centre (Baker et al. 2019). ξ is the
+    mean of this step's noise and the last's, which removes the step's bias on a Gaussian (Leimkuhler and Matthews
+    2013). Other bias remains and grows with ε, so the verdict measures the temperature that the chains reach.
+
+    step: ε, in posterior sds. Left out, the largest that is stable and keeps the batches' noise small.
+    batch_size: rows a step, or a number for each plate by name. Left out, what the model's plates ask for.
+    adjusted: accept or reject each step, on all the rows (Roberts and Tweedie 1996). There is then no bias.
+    """
+
+    name: ClassVar[str] = "sgld"
+    step: float | None = None
+    batch_size: BatchSize = None
+    adjusted: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.step is not None and not self.step > 0:
+            raise InputError(f"step must be above 0, not {self.step!r}.")
+        if self.adjusted and self.batch_size is not None:
+            raise InputError("adjusted=True needs all the rows at each step: leave batch_size out.")
+
+    def start(self, problem: Problem, context: Context) -> Chains:
+        space = space_of(problem, context)
+        target = Target(space, context, recentre=True)
+        count = len(target.spread_chains(self.chains).log_density)
+        frames = find_frames(target)
+        noise = torch.randn(count, target.size, dtype=torch.float64, device=space.device)
+        state = target(torch.stack([frames[chain % len(frames)](each) for chain, each in enumerate(noise)]))
+        metric = Dense(frames[0].factor) if frames[0].dense else diagonal(frames[0].factor)
+        if not state.log_density.isfinite().all():
+            state = target.starts(count)
+        if self.adjusted or frames[0].dense:
+            chains = WalkChains(
+                target,
+                _Adjusted(target, target.point),
+                state,
+                acceptance=0.574,
+                pace=4 + int(target.size ** (1 / 3)),
+            )
+            metric, state = chains.adapt(self.warmup, metric).metric, chains.state
+            if self.adjusted:
+                if self.step:
+                    chains.settings = (
+                        Bundle.of(torch.full_like(state.log_density, self.step)),
+                        chains.settings[1],
+                    )
+                return chains
+        return _Unadjusted(self, target, Batches(space, self.batch_size), state.position, metric)
+
+
+class _Adjusted(Walk):
+    @staticmethod
+    def _propose(point: Point, step_size: Tensor, metric: Metric) -> Tensor:
+        push = step_size / 2 * metric.pull(point.gradient) + torch.randn_like(point.position)
+        return point.position + step_size * metric.forward(push)
+
+    @staticmethod
+    def _decide(old: Point, new: Point, step_size: Tensor, metric: Metric) -> Move:
+        along = ((old.position - new.position) * (old.gradient + new.gradient)).sum() / 2
+        steepness = metric.pull(old.gradient).square().sum() - metric.pull(new.gradient).square().sum()
+        return accept(old, new, along + step_size**2 / 8 * steepness)
+
+
+class _Unadjusted(Chains):
+    def __init__(
+        self, method: SGLD, target: Target, batches: Batches, position: Tensor, metric: Metric
+    ) -> None:
+        self.target, self.batches, self.metric = target, batches, metric
+        self.centre = target(position.mean(0).expand_as(position)).unpack()
+        self.estimate = Batched(self._estimate, target.context.for_checks().engine)
+        self.advance = Batched(_advance, trusted=True)
+        self.step_size = method.step or self._safe_step(position)
+        self.settings = (Bundle.shared(position.new_tensor(self.step_size)), Bundle.shared(metric))
+        self.state = Bundle.of(
+            {"value": position, "noise": torch.randn_like(position), "lost": position[:, 0] * 0}
+        )
+        self.steps, self.gradients = 0, self._gradients(position)
+        used = self.estimate if batches.sizes else target.evaluate
+        self.tier, self.reason, self.work = (
+            used.tier,
+            used.reason,
+            (used.work if used.tier == "compiled" else target.work),
+        )
+        memory = max(_MOST_VALUES // position.numel(), 25)
+        draws, thin = min(8000 // len(position), memory), ceil(1 / self.step_size**2)
+        self.plan = Plan(draws, max_draws=min(16 * draws, memory), thin=min(thin, 1000))
+        for _ in range(50 * self.plan.thin if method.warmup is None else method.warmup):
+            self.step()
+
+    def _estimate(self, position: Tensor, rows: dict[str, Tensor]) -> Tensor:
+        def gradient(at: Tensor) -> Tensor:
+            flat = at.detach().requires_grad_()
+            placed = Placed(self.target.space, flat, self.target.weights(self.target.centring.flat))
+            return torch.autograd.grad(self.target.space.log_density(placed, rows), flat)[0]
+
+        return gradient(position) - gradient(self.centre.position[0]) + self.centre.gradient[0]
+
+    def _gradients(self, position: Tensor) -> Tensor:
+        if not self.batches.sizes:
+            return self.target(position).gradient
+        return self.estimate(position, Bundle.shared(self.batches.next())).value
+
+    def _safe_step(self, position: Tensor) -> float:
+        exact, direction = self.target(position).gradient, torch.randn_like(position)
+        for _ in range(20):  # the greatest curvature, by power iteration
+            direction = direction / direction.norm(dim=1, keepdim=True)
+            moved = self.target(position + 1e-2 * self.metric.forward(direction)).gradient
+            direction = self.metric.pull(exact - moved) / 1e-2
+        stable = (1.2 / direction.norm(dim=1).nan_to_num(1).max().sqrt()).item()
+        errors = [
+            self.metric.pull(self._gradients(position) - exact)
+            for _ in range(20 if self.batches.sizes else 1)
+        ]
+        noise = torch.cat(errors).square().mean(0).max().item()
+        return min(_LONGEST_STEP, stable, 2 * (_NOISE_HEAT / max(noise, 1e-12)) ** 0.5)
+
+    def exhausted(self) -> bool:
+        return self.steps * len(self.gradients) * (self.work + 4 * CALL_WORK) > BUDGET / 2
+
+    def step(self) -> Record:
+        self.steps += 1
+        self.state = self.advance(self.state, self.gradients, *self.settings)
+        position = self.state.value
+        self.gradients = self._gradients(position)
+        probed = slice(None, None, 1 + self.target.size // 200)
+        return {
+            "position": position.float() if self.target.size > 10_000 else position.clone(),
+            "gradient": self.gradients[:, probed].clone(),
+            "lost": self.state.lost.clone(),
+        }
+
+    def sites(self, kept: Record) -> Sites:
+        return self.target.sites(kept["position"])
+
+    def review(self, kept: Record) -> Diagnostics:
+        positions, gradients = (
+            kept["position"][..., :: 1 + self.target.size // 200].double(),
+            kept["gradient"],
+        )
+        if isinstance(self.metric, Dense) and self.target.size <= 200:  # whitened, the measure is least noisy
+            positions, gradients = self.metric.inverse(positions), self.metric.pull(gradients)
+        lost = int(np.sum(kept["lost"][:, -1].numpy(force=True)))
+        found = review_temperature(positions.numpy(force=True), gradients.numpy(force=True), lost)
+        return (
+            found + Diagnostics(figures={"step_size": self.step_size, "acceptance": 1.0}) + self.target.notes
+        )
+
+
+def _advance(
+    state: dict[str, Tensor], gradient: Tensor, step_size: Tensor, metric: Metric
+) -> dict[str, Tensor]:
+    """One step. A chain whose step overflows stays where it is, and the loss is counted."""
+    noise = torch.randn_like(gradient)
+    push = step_size / 2 * metric.pull(gradient) + (noise + state["noise"]) / 2
+    kept = push.square().sum() < 1e12
+    position = torch.where(kept, state["value"] + step_size * metric.forward(push), state["value"])
+    return {"value": position, "noise": noise, "lost": state["lost"] + (~kept).double()}

@@ -1,0 +1,175 @@
+"""The loop of SVI: windows of ascent, until convergence, a monitor's word or the budget."""
+
+from __future__ import annotations
+
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pyrometer.data.archive import read_archive, write_archive
+from pyrometer.diagnostics.findings import Diagnostics, check
+from pyrometer.errors import InputError
+from pyrometer.guides.foreign import Foreign
+from pyrometer.inference.ascent import Ascent
+from pyrometer.inference.engine import Bundle
+from pyrometer.inference.objective import Objective
+from pyrometer.inference.pyro_own import climb_with_pyro
+from pyrometer.inference.ranks import Ranks
+from pyrometer.inference.search import maximise
+
+if TYPE_CHECKING:
+    from pyrometer.inference.svi import SVI
+
+_MOST_STEPS = 20_000
+_BUDGET = 1e12  # operations: about two minutes on two cores
+_PATIENCE = 10  # windows without a better score from the monitor
+_POLISHED_UP_TO = 3000  # parameters
+
+
+def train(method: SVI, objective: Objective, searched: bool) -> tuple[Tensor, Diagnostics]:
+    """The trained parameters, and what the training showed."""
+    guide, context, ranks = objective.guide, objective.context, Ranks(method.distributed)
+    affordable = _BUDGET / max(objective.estimate.work * objective.numbers.flat.numel(), 1)
+    most = method.steps or int(np.clip(affordable, 1000, _MOST_STEPS))
+    ascent = _resumed(method, objective) or _begun(method, objective, searched)
+    climb = partial(climb_with_pyro, objective, ascent) if context.engine == "pyro" else None
+    best, best_score, waited, finished = None, -np.inf, 0, True
+    _score(method, objective, ascent.average)
+    with context.bar(method.name) as bar:
+        while len(ascent.history) < most and not ascent.converged and waited < _PATIENCE:
+            # A window sees every row, where that is affordable, so that the batches' noise cancels.
+            whole = min(objective.batches.steps_a_pass, most // 20)
+            steps = min(max(ascent.window // max(whole, 1), 1) * max(whole, 1), most - len(ascent.history))
+            before = ascent.position.clone()
+            _reseed(objective, len(ascent.history), ranks.rank)
+            try:
+                climb(steps) if climb else ascent.climb(ranks.averaged(objective), steps)
+            except KeyboardInterrupt:
+                finished = False
+                break
+            ascent.judge(
+                before, steps, may_slow=len(ascent.history) > guide.annealing, may_hasten=method.rate is None
+            )
+            # A run that must end at `most` still gets its small, quiet steps.
+            while ascent.halvings < 4 and len(ascent.history) >= most * (0.6 + 0.1 * ascent.halvings):
+                ascent.rate, ascent.halvings = ascent.rate / 2, ascent.halvings + 1
+            if method.checkpoint and ranks.rank == 0:
+                write_archive(
+                    method.checkpoint, "checkpoint", {"ascent": ascent, "initial": objective.initial}
+                )
+            score = _score(method, objective, ascent.average)
+            if score is not None:
+                best, best_score, waited = (
+                    (ascent.average, score, 0) if score > best_score else (best, best_score, waited + 1)
+                )
+            bar.update(steps)
+            bar.set_postfix(elbo=f"{ascent.history[-1]:.6g}", refresh=False)
+    _reseed(objective, len(ascent.history), 0)
+    vector = ascent.average if best is None else best
+    variance = (
+        objective.each(vector, len(ascent.history), Bundle.of(objective.numbers.value.repeat(2)))[1:]
+        .var(1)
+        .mean()
+    )
+    found = Diagnostics(
+        figures={"steps": len(ascent.history), "gradient_variance": variance.item()},
+        traces={"elbo": np.array(ascent.history)},
+    )
+    stopped = check(finished, f"Interrupted after {len(ascent.history)} steps.")
+    return vector, found + stopped + (_review(ascent) if best is None else Diagnostics())
+
+
+def _reseed(objective: Objective, age: int, rank: int) -> None:
+    """Each window has a stream of its own, so a resumed run repeats an unbroken one."""
+    torch.manual_seed(int(np.random.SeedSequence([objective.context.seed, age, rank]).generate_state(1)[0]))
+    objective.estimate.forget_noise()
+    objective.batches.restart()
+
+
+def _score(method: SVI, objective: Objective, vector: Tensor) -> float | None:
+    if method.monitor is None:
+        return None
+    with objective.borrowed(vector), torch.no_grad():
+        return method.monitor(objective.guide)
+
+
+def _begun(method: SVI, objective: Objective, searched: bool) -> Ascent:
+    vector, unit = objective.initial, None
+    if not any(np.isfinite(objective(vector, 0)[0]) for _ in range(20)):
+        raise InputError(
+            "The ELBO or its gradient is not finite where the guide starts. Look for empty or infinite values in "
+            "the data, and for a guide that reaches outside the model's support."
+        )
+    guide = objective.guide
+    foreign = isinstance(guide, Foreign)
+    smooth = guide.is_smooth and guide.elbo is None if isinstance(guide, Foreign) else not guide.annealing
+    # Parameters that are not pyrometer's own have no known scale, or place to start.
+    if (
+        objective.layout.size > objective.own
+        and objective.layout.size <= _POLISHED_UP_TO
+        and method.rate is None
+    ):
+        if smooth and not objective.batches.sizes and objective.estimate.tier != "plain":
+            vector = _polished(objective)
+        if foreign and not guide.is_point:
+            noise = torch.cat([objective.each(vector, 0)[1:] for _ in range(8)], 1).std(1)
+            unit = (1 / noise).nan_to_num(1).clamp(max=1)
+    return Ascent.starting_at(vector, method.rate or (0.04 if searched else 0.1), unit)
+
+
+def _polished(objective: Objective) -> Tensor:
+    """The best parameters for one fixed set of draws, by L-BFGS, unless fresh draws show them to be worse."""
+    count = 1 if objective.guide.is_point else 8 * max(4, min(objective.guide.space.size // 2, 32))
+    numbers = Bundle.of(torch.arange(count, device=objective.initial.device))
+
+    def slope(vectors: Tensor, stream: int = 1) -> tuple[Tensor, Tensor]:
+        _reseed(objective, 0, stream)
+        mean = objective.each(vectors[0], 0, numbers).mean(1)
+        return mean[None, 0], mean[None, 1:]
+
+    iterations = int(np.clip(_BUDGET / 20 / (objective.estimate.work * count + 1), 20, 2000))
+    polished = maximise(slope, objective.initial[None], iterations, tolerance=1e-6)[0]
+    return polished[0] if slope(polished, 2)[0] > slope(objective.initial[None], 2)[0] else objective.initial
+
+
+def _resumed(method: SVI, objective: Objective) -> Ascent | None:
+    if not method.checkpoint or not Path(method.checkpoint).exists():
+        return None
+    saved = read_archive(method.checkpoint, "checkpoint")
+    if saved["initial"].shape != objective.initial.shape or not torch.allclose(
+        saved["initial"], objective.initial
+    ):
+        raise InputError(
+            f"The checkpoint {method.checkpoint} is of another model, guide or seed. Remove or rename it."
+        )
+    return saved["ascent"]
+
+
+def _review(ascent: Ascent) -> Diagnostics:
+    if len(ascent.levels) < 2:
+        return check(
+            False, "Too few finite steps were taken to tell whether the ELBO has converged. Allow more steps."
+        )
+    (old, old_error), (new, error) = ascent.levels[-2:]
+    noise = max(3 * np.hypot(old_error, error), 0.1)
+    peak = max(level - 3 * spread for level, spread in ascent.levels[len(ascent.levels) // 2 :])
+    skipped = np.mean(~np.isfinite(ascent.history[len(ascent.history) // 2 :]))
+    return (
+        check(
+            ascent.converged or new - old <= noise,
+            f"The ELBO was still climbing, by {new - old:.3g} nats a window. Allow more steps, or rescale the data.",
+        )
+        + check(
+            new + 3 * error >= peak - 5,
+            f"The ELBO collapsed from {peak:.6g} to {new:.6g}. Lower the rate, or use more particles.",
+        )
+        + check(
+            skipped <= 0.01,
+            f"The ELBO was not finite in {skipped:.0%} of the last steps: the guide reaches where the model's "
+            "density is zero. Use nuts, or give the latents supports that rule that region out.",
+        )
+    )

@@ -1,0 +1,198 @@
+"""Whether a trained guide can be trusted, found without a full reference run.
+
+Pareto k-hat alone would pass a Gaussian with 0.6 of the true sd most of the time. So a guide is `ok` only if
+its moments agree with better ones: its own after importance reweighting, when the weights are nearly even, or
+else those of a short NUTS run that starts from its draws.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pyrometer.diagnostics.agreement import agreement, review_agreement
+from pyrometer.diagnostics.convergence import columns
+from pyrometer.diagnostics.findings import Diagnostics, check
+from pyrometer.diagnostics.importance import elbo_parts, smoothed
+from pyrometer.guides.frame import Frame
+from pyrometer.inference.approximation import FLAT, TERMS, Approximation, as_chain
+from pyrometer.inference.method import identified
+from pyrometer.inference.metric import Dense, diagonal
+from pyrometer.inference.nuts import NUTS, NutsChains
+from pyrometer.inference.posterior import Sites
+from pyrometer.inference.problem import Problem
+from pyrometer.inference.search import find_frames
+from pyrometer.inference.target import Target
+
+if TYPE_CHECKING:
+    from pyrometer.inference.svi import SVI
+
+_SHORT = NUTS(ess=400, r_hat=1.03, max_draws=1500)
+_SHORT_BUDGET = 4e11  # operations: under a minute on two cores
+_SHORT_GRADIENTS = 40_000  # what the short run takes on a kind posterior
+_WEIGHING_BUDGET = 2e10
+_CHECKED_UP_TO = 5000  # latents
+_CLOSE = 0.05  # reweighting understates an error, so it grants `ok` only within this
+
+
+def judge(
+    method: SVI, problem: Problem, posterior: Approximation, target: Target | None, frames: Sequence[Frame]
+) -> Diagnostics:
+    """`target` and `frames` are the search's, if it made any that still hold."""
+    if posterior.guide.is_point:
+        return check(
+            method.name == "map", "The guide is one point, with no uncertainty. Use full_rank or nuts."
+        )
+    sites, flat, terms, exact = _weighed(posterior)
+    weights, tail = smoothed(terms[0] - terms[2]) if exact else (None, {})
+    found = Diagnostics(figures=elbo_parts(*terms) | tail) + posterior.notes
+    if not method.check:
+        return found + check(False, "It was not checked against a reference, as check=False asked.")
+    if target is None:
+        target, frames = _target(posterior), []
+    if target is not None and not _affordable(target):
+        target = None
+    with posterior.active(stream=4), torch.enable_grad():
+        if target is not None:
+            frames = frames or find_frames(target)
+            found += _review_modes(problem, target, frames, flat)
+        own = identified(problem, sites)
+        if weights is not None:
+            ess = 1 / np.square(weights).sum()
+            table = agreement(own, own, weights) if tail["k_hat"] < 0.7 else None
+            if (
+                table is not None
+                and ess > 0.75 * len(weights)
+                and review_agreement(table, "", _CLOSE, np.inf).ok
+            ):
+                return found
+            if table is not None and target is None and ess > 400:
+                return found + review_agreement(table, "importance reweighting", method.tolerance / 2, ess)
+        if target is None or method.check == "reweighting":
+            return found + _review_scales(sites, posterior) + check(False, _unchecked(posterior, tail))
+        if not found.ok:
+            return found
+        compared = _against_short_run(method, problem, posterior, target, frames[0], flat)
+    return found + (compared if compared.ok else _review_scales(sites, posterior) + compared)
+
+
+def _weighed(posterior: Approximation) -> tuple[Sites, Tensor, np.ndarray, bool]:
+    """Draws of the sites and of the flat vector, their three log densities, and whether those are of all rows."""
+    objective, space = posterior.objective, posterior.space
+    batches, plain = objective.batches, objective.estimate.tier == "plain"
+    work = objective.estimate.work * batches.steps_a_pass / 2
+    exact = not batches.sizes or (not plain and work < _WEIGHING_BUDGET / 400)
+    small = space.size <= (200 if plain else _CHECKED_UP_TO)
+    count = (
+        int(np.clip(_WEIGHING_BUDGET / max(work, 1), 400, 2000 if plain else 4000)) if small and exact else 16
+    )
+
+    def one() -> dict[str, Tensor]:
+        chosen = {
+            name: torch.rand(space.plates[name][0]).topk(size).indices for name, size in batches.sizes.items()
+        }
+        values, terms = posterior.guide.weigh({} if exact else chosen)
+        if not (small and exact):
+            return {TERMS: terms}
+        flat = space.unconstrain(values) if space.size else terms[:0]
+        return space.complete(values, posterior.wanted) | {TERMS: terms, FLAT: flat}
+
+    drawn = posterior.sample(one, min(count, posterior.count), stream=3)
+    terms, flat = drawn.pop(TERMS).numpy(force=True).T, drawn.pop(FLAT, torch.zeros(0))
+    return as_chain(drawn), flat, terms, small and exact
+
+
+def _target(posterior: Approximation) -> Target | None:
+    """The model's density with its trained parameters, if it has one that a short run could use."""
+    space, objective = posterior.space, posterior.objective
+    plain = objective.estimate.tier == "plain"
+    work = objective.estimate.work * objective.batches.steps_a_pass
+    if not 0 < space.size <= (200 if plain else _CHECKED_UP_TO) or work > 1e9 or space.enumeration_fault():
+        return None
+    with posterior.active():
+        target = Target(space, objective.context.for_checks(), recentre=True)
+        target.starts(8)
+    return target
+
+
+def _affordable(target: Target) -> bool:
+    largest = 200 if target.evaluate.tier == "plain" else _CHECKED_UP_TO
+    return target.size <= largest and target.work * _SHORT_GRADIENTS <= _SHORT_BUDGET
+
+
+def _unchecked(posterior: Approximation, tail: dict[str, float]) -> str:
+    uneven = f"its importance weights are uneven (Pareto k-hat {tail['k_hat']:.2f}), and " if tail else ""
+    cause = (
+        "NUTS cannot run on this model"
+        if posterior.space.enumeration_fault()
+        else "it is too large for a short NUTS run"
+    )
+    return (
+        f"The posterior could not be checked: {uneven}{cause}. Its sds may be too small. Judge it by held-out "
+        "calibration, which compare reports, or against a sampler on a part of the data."
+    )
+
+
+def _review_modes(problem: Problem, target: Target, frames: Sequence[Frame], flat: Tensor) -> Diagnostics:
+    """Whether the guide covers each mode that restarts reached, counting modes that differ only in labels as one."""
+    if len(frames) < 2 or not len(flat):
+        return Diagnostics(figures={"modes": 1})
+    noise = torch.randn(1, 64, target.size, dtype=torch.float64, device=flat.device)
+    around = [identified(problem, target.sites(frame(noise))) for frame in frames]
+    family = [
+        next(j for j in range(i + 1) if i == j or not agreement(around[i], around[j]).mean_error.max() > 1.5)
+        for i in range(len(frames))
+    ]
+    nearest = torch.stack(
+        [f.inverse()(flat).square().sum(1) / 2 + f.log_det() - f.elbo for f in frames]
+    ).argmin(0)
+    held = np.bincount(family, np.bincount(nearest.numpy(force=True), minlength=len(frames))) / len(flat)
+    mass = np.bincount(family, torch.tensor([frame.elbo for frame in frames]).double().softmax(0).numpy())
+    missed = mass[held < mass / 4].sum()
+    return Diagnostics(figures={"modes": len(set(family))}) + check(
+        missed < 0.01,
+        f"Restarts land in {len(set(family))} different modes, and the guide misses about {missed:.0%} of the "
+        "posterior's mass, so its sds are too small. Use mixture.",
+    )
+
+
+def _review_scales(sites: Sites, posterior: Approximation) -> Diagnostics:
+    continuous = {name: values for name, values in sites.items() if name in posterior.space.latents}
+    if not continuous:
+        return Diagnostics()
+    names, values = columns(continuous)
+    with np.errstate(all="ignore"):
+        sd = values.std((1, 2))
+        collapsed = (sd > 0) & (sd < 1e-6 * (1 + np.abs(values.mean((1, 2)))))
+    return check(
+        not collapsed.any(),
+        f"The guide's scale has shrunk to near zero for {collapsed.sum()} latents, such as {names[collapsed.argmax()]}. "
+        "Start it wider, or write hierarchical sites in non-centred form.",
+    )
+
+
+def _against_short_run(
+    method: SVI, problem: Problem, posterior: Approximation, target: Target, frame: Frame, flat: Tensor
+) -> Diagnostics:
+    count = 4 if target.evaluate.tier == "plain" else 8
+    pool = target(flat[:64])
+    usable = pool.log_density.isfinite() & pool.gradient.isfinite().all(1)
+    starts = target(pool.position[usable][:count]) if usable.sum() >= count else target.starts(count)
+    metric = Dense(frame.factor) if frame.dense else diagonal(frame.factor)
+    chains = NutsChains(
+        _SHORT, target, starts, metric, _SHORT_BUDGET, draws=2000 // count if count > 4 else 200
+    )
+    short = _SHORT.draw(chains, problem, target.context)
+    if not short.diagnostics.ok:
+        return check(
+            False,
+            f"It could not be checked, as a short NUTS run from its draws failed. {short.diagnostics.problems[0]}",
+        )
+    table = agreement(identified(problem, posterior.draws()), identified(problem, short.posterior.draws()))
+    return review_agreement(
+        table, "a short NUTS run", method.tolerance, short.diagnostics.figures["ess_bulk"]
+    )
