@@ -128,7 +128,7 @@ def _parts(table: pd.DataFrame, rows: int, unit: str | None, seed: int) -> Itera
 
 
 def _lots(data: Data, rows: int, unit: str | None, seed: int = 0) -> np.ndarray:
-    """A uniform draw for each row. A unit, such as a user, that is small beside `rows` has one for all its rows.
+    """A uniform draw for each row, shared by the rows of a unit (such as a user) that is small beside `rows`.
 
     One row of each of many users would show nothing of how users differ.
     """

@@ -76,9 +76,11 @@ def refuse(values: pd.Series, bad: np.ndarray, fault: str, fix: str) -> None:
 
 
 def as_numbers(values: pd.Series, *, empty: bool = False) -> np.ndarray:
-    """Finite floats. Empty cells are NaN if `empty`, and an error if not."""
+    """Finite floats, with durations in days. Empty cells are NaN if `empty`, and an error if not."""
     if values.dtype.kind in "biuf":
         numbers = values.to_numpy(float, na_value=np.nan)
+    elif values.dtype.kind == "m":
+        numbers = values.dt.total_seconds().to_numpy(float, na_value=np.nan) / DAY
     else:
         codes, texts = _distinct(values)
         parsed = _parse_numbers(texts)
@@ -152,7 +154,7 @@ def kind_of(values: pd.Series) -> Kind:
         return "empty"
     if isinstance(values.dtype, pd.CategoricalDtype):
         return "category"
-    if values.dtype.kind in "biufM":
+    if values.dtype.kind in "biufmM":
         return "yes_no" if values.dtype.kind == "b" else "date" if values.dtype.kind == "M" else "number"
     codes, texts = _distinct(values)
     counts = np.bincount(codes % len(texts), minlength=len(texts))

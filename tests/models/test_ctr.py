@@ -118,6 +118,17 @@ def test_segments_find_the_bargain_hunters():
     assert (found == truth.bargain_hunter.groupby(clicks.user).first()).mean() > 0.85
 
 
+def test_rare_clicks_are_predicted_at_their_rate():
+    random = np.random.default_rng(0)
+    user = random.integers(1000, size=40_000)
+    clicks = pd.DataFrame(
+        {"user": user, "clicked": random.binomial(1, expit(random.normal(-5, 1, 1000))[user])}
+    )
+    for rows in (clicks, clicks[:400].assign(clicked=np.arange(400) == 0)):
+        fit = online(rows, slopes=[], time=None)
+        assert fit.predict(rows)["mean"].sum() == pytest.approx(rows.clicked.sum(), rel=0.03, abs=0.5)
+
+
 def test_one_class_is_refused(stream):
     with pytest.raises(pmr.InputError, match="only one class"):
         online(stream[0].assign(clicked="no"))

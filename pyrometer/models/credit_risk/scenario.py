@@ -14,7 +14,8 @@ class CreditRisk(YesNoRegression):
     """Each applicant's probability of default, with an interval that triage can act on."""
 
     name = "credit_risk"
-    usual_target = "default"
+
+    target: str = "default"
 
     def simulate(self, seed: int) -> Problem:
         return self.encode(simulate(seed))

@@ -30,8 +30,8 @@ class ClickThrough(YesNoRegression):
     """
 
     name = "ctr"
-    usual_target = "clicked"
 
+    target: str = "clicked"
     segments: int = 0
 
     def __post_init__(self) -> None:

@@ -58,7 +58,8 @@ class HousePrices(Regression):
 
     name = "house_prices"
     family = Gaussian()
-    usual_target = "price"
+
+    target: str = "price"
 
     def simulate(self, seed: int) -> Problem:
         return self.encode(simulate(seed))
@@ -71,7 +72,7 @@ class HousePrices(Regression):
     def centre_and_unit(self, y: np.ndarray) -> tuple[float, float]:
         if y.min() == y.max():
             raise InputError(
-                f"The target {self.target or self.usual_target!r} is constant: {np.exp(y[0]):g} in every "
+                f"The target {self.target!r} is constant: {np.exp(y[0]):g} in every "
                 "training row, so there is nothing to learn. Check that it is the right column."
             )
         return float(y.mean()), float(y.std())

@@ -3,7 +3,11 @@
 from typing import Protocol
 
 import numpy as np
+from numpy.polynomial.hermite_e import hermegauss
 from scipy.special import expit
+
+_NODES, _WEIGHTS = hermegauss(5)
+_WEIGHTS /= _WEIGHTS.sum()
 
 
 class Family(Protocol):
@@ -31,17 +35,19 @@ class Gaussian(Family):
 
 
 class Bernoulli(Family):
-    """Doubt flattens the curve: E sigmoid(x) ≈ sigmoid(mean / √(1 + π variance / 8)) (MacKay 1992)."""
+    """Averaged over the predictor's doubt by quadrature. The usual probit shortcut overstates rare events."""
 
     noisy = False
 
     def loss(self, y: np.ndarray, mean: np.ndarray, variance: np.ndarray, noise: float) -> float:
-        flattening = np.sqrt(1 + np.pi / 8 * variance)
-        return float((flattening * np.logaddexp(0, mean / flattening) - y * mean).sum())
+        return float((_WEIGHTS @ np.logaddexp(0, _points(mean, variance)) - y * mean).sum())
 
     def derivatives(
         self, y: np.ndarray, mean: np.ndarray, variance: np.ndarray, noise: float
     ) -> tuple[np.ndarray, np.ndarray]:
-        flattening = np.sqrt(1 + np.pi / 8 * variance)
-        probability = expit(mean / flattening)
-        return y - probability, probability * (1 - probability) / flattening
+        probability = expit(_points(mean, variance))
+        return y - _WEIGHTS @ probability, _WEIGHTS @ (probability * (1 - probability))
+
+
+def _points(mean: np.ndarray, variance: np.ndarray) -> np.ndarray:
+    return mean + _NODES[:, None] * np.sqrt(variance)

@@ -17,6 +17,7 @@ from pyrometer.models.regression.families import Family
 
 MOST_STEPS = 200
 _STALE = 0.1  # the relative change in the rows' weights at which the curvature is computed again
+_FREE_STEPS = 10  # after which the rows' variances are held, so that the objective is fixed and convex
 _SWEEPS = 3  # of backfitting, where several categories are kept apart
 
 
@@ -64,8 +65,9 @@ def absorb(
             np.add, (theta, u), batch.step(theta, u, slope + weight * (start - fitted), weight, inverse)[:2]
         )
         fitted = batch.predictor(theta, u)
-    for _ in range(MOST_STEPS):
-        variance = batch.variance(weight, curvature)
+    for count in range(MOST_STEPS):
+        if count < _FREE_STEPS:
+            variance = batch.variance(weight, curvature)
         slope, weight = family.derivatives(y, fitted, variance, noise)
         if np.abs(weight - basis).sum() > _STALE * weight.sum():
             basis, curvature = weight, batch.curvature(weight)
@@ -88,10 +90,10 @@ def absorb(
     evidence = batch.evidence(theta, u, weight, curvature)
     if not family.noisy:
         return replace(evidence, rows=evidence.rows + float(weight.sum())), fitted
-    count = evidence.rows + max(len(y) - batch.freedom(weight, curvature), 0)
-    learned = float(np.sqrt((evidence.rows * noise**2 + np.square(y - fitted).sum()) / count))
+    total = evidence.rows + max(len(y) - batch.freedom(weight, curvature), 0)
+    learned = float(np.sqrt((evidence.rows * noise**2 + np.square(y - fitted).sum()) / total))
     learned = max(learned, 1e-4 * prior.layout.unit)  # a perfect fit would leave no room for rounding
-    return replace(evidence.weighted((noise / learned) ** 2), noise=learned, rows=count), fitted
+    return replace(evidence.weighted((noise / learned) ** 2), noise=learned, rows=total), fitted
 
 
 class _Batch:

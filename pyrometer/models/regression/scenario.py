@@ -13,7 +13,7 @@ import pandas as pd
 import torch
 
 from pyrometer.data.batches import Batches, Data, in_order, read_batches, sample, shuffled
-from pyrometer.data.columns import column, find_column, names
+from pyrometer.data.columns import column, find_column, loose, names
 from pyrometer.data.encoder import Encoder
 from pyrometer.data.splits import split_at_random, split_by_time
 from pyrometer.diagnostics.findings import Diagnostics
@@ -54,9 +54,8 @@ class Regression(Scenario):
     """
 
     family: ClassVar[Family]
-    usual_target: ClassVar[str]
 
-    target: str | None = None
+    target: str = "target"
     ignore: Sequence[str] = ()
     categorical: Sequence[str] = ()
     groups: Sequence[str] = ()
@@ -105,7 +104,7 @@ class Regression(Scenario):
         return read_batches(source)
 
     def split(self, data: Data, share: float, seed: int) -> tuple[Data, Data]:
-        name = self.time or self.target or self.usual_target
+        name = self.time or self.target
         table = data.load(name).reset_index(drop=True) if isinstance(data, Batches) else data
         if self.time:
             train, test = split_by_time(table, self.time, share)
@@ -200,21 +199,24 @@ class Regression(Scenario):
         return indexes[0].append(indexes[1:]) if indexes[1:] else indexes[0], mean, sd
 
     def observed(self, data: Data) -> np.ndarray:
-        name = self.target or self.usual_target
-        return self.response(column(data.load(name) if isinstance(data, Batches) else data, name))
+        return self.response(
+            column(data.load(self.target) if isinstance(data, Batches) else data, self.target)
+        )
 
     def _features(self, table: pd.DataFrame) -> tuple[Encoder, list[str], list[str]]:
         """The encoder, and the exact names of the groups and slopes."""
         try:
-            target = find_column(table, self.target or self.usual_target)
+            target = find_column(table, self.target)
         except InputError as error:
             raise InputError(f"Name the column to predict with target=. {error}") from None
         if len(table) < FEWEST_ROWS:
             raise InputError(
                 f"A regression needs at least {FEWEST_ROWS} rows, and the table has {len(table)}."
             )
-        ignore = [target, *self.ignore, *([self.time] if self.time else [])]
-        encoder = Encoder.learn(table, ignore, [*self.categorical, *self.groups])
+        categorical, ignore = [*self.categorical, *self.groups], [target, *self.ignore]
+        if self.time and loose(self.time) not in map(loose, categorical):
+            ignore.append(self.time)
+        encoder = Encoder.learn(table, ignore, categorical)
         if len(encoder.numbers) > MOST_NUMBERS:
             raise InputError(
                 f"There are {len(encoder.numbers):,} columns of numbers; the limit is {MOST_NUMBERS:,}. "

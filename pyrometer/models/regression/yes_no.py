@@ -33,7 +33,7 @@ class YesNoRegression(Regression):
     def centre_and_unit(self, y: np.ndarray) -> tuple[float, float]:
         if y.min() == y.max():
             raise InputError(
-                f"The target {self.target or self.usual_target!r} has only one class: it is "
+                f"The target {self.target!r} has only one class: it is "
                 f"{'yes' if y[0] else 'no'} in every training row. Give rows of both kinds."
             )
         return float(logit(y.mean())), 1.0
