@@ -1,4 +1,4 @@
-"""Simulation-based calibration of Gibbs (Talts et al. 2018): the truth's rank among the draws must be uniform."""
+"""Simulation-based calibration of Gibbs (Talts et al. 2018): the truth's rank must be uniform."""
 
 import sys
 

@@ -65,29 +65,31 @@ def normal():
         report(name, table, held, "normal")
 
 
-def cold_start(seeds=20, visitors=150):
-    """Half the items are new. Each visitor rates the one shown, and regrets their best unseen item."""
-    regret = {"thompson": np.zeros(seeds), "mean": np.zeros(seeds)}
+def cold_start(seeds=20, rounds=40, visitors=50):
+    """Half of 40 items are unrated. Each visitor rates the one shown, and regrets the best unseen."""
+    regret = {strategy: np.zeros((seeds, rounds)) for strategy in ("thompson", "mean")}
     for seed in range(seeds):
-        table, truth = ratings(seed, users=200, items=40, count=4000)
-        new = table["item"].cat.codes >= 20
-        table = table[~new | ~table["item"].duplicated()]  # a new item has had one rating
-        first = pmr.fit(pmr.scenario("recommender", table, rank=2), pmr.Gibbs(draws=30, warmup=40), seed=seed)
-        for strategy, total in regret.items():
+        table, truth = ratings(seed, users=rounds * visitors, items=40, count=20 * rounds * visitors)
+        items, table = table["item"].cat.categories, table[table["item"].cat.codes < 20]
+        first = pmr.fit(pmr.scenario("recommender", table, rank=2), pmr.Gibbs(draws=40, warmup=40), seed=seed)
+        for strategy, lost in regret.items():
             fit, random = first, np.random.default_rng(seed)
-            for user in range(visitors):
-                unseen = pmr.recommend(fit, f"u{user}", 40, strategy, seed=random.integers(2**32))["item"]
-                worth = truth.mean(user, unseen.str[1:].astype(int).to_numpy())
-                total[seed] += worth.max() - worth[0]
-                rating = worth[0] + truth.noise * random.normal()
-                fit = fit.update(
-                    pd.DataFrame({"user": [f"u{user}"], "item": [unseen[0]], "rating": [rating]})
-                )
-    gap = regret["mean"] - regret["thompson"]
-    print(
-        f"mean regret: Thompson {regret['thompson'].mean():.1f}, greedy {regret['mean'].mean():.1f}, "
-        f"gap {gap.mean():.1f} ± {gap.std(ddof=1) / seeds**0.5:.1f}"
-    )
+            for turn in range(rounds):
+                rows = []
+                for user in range(turn * visitors, (turn + 1) * visitors):
+                    shown = pmr.recommend(fit, f"u{user}", 40, strategy, random.integers(2**32), among=items)
+                    unseen = shown["item"].tolist()
+                    worth = truth.mean(user, [int(item[1:]) for item in unseen])
+                    lost[seed, turn] += worth.max() - worth[0]
+                    rows.append((f"u{user}", unseen[0], worth[0] + truth.noise * random.normal()))
+                fit = fit.update(pd.DataFrame(rows, columns=["user", "item", "rating"]))
+    for turn in (rounds // 10, rounds // 4, rounds):
+        thompson, greedy = (lost[:, :turn].sum(1) for lost in regret.values())
+        error = (greedy - thompson).std(ddof=1) / seeds**0.5
+        print(
+            f"regret after {turn * visitors}: Thompson {thompson.mean():.0f}, greedy {greedy.mean():.0f} "
+            f"(their gap has standard error {error:.0f})"
+        )
 
 
 def latency():

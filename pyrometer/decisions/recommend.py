@@ -1,5 +1,6 @@
 """Which items to show a user next."""
 
+from collections.abc import Iterable
 from typing import Literal
 
 import numpy as np
@@ -9,7 +10,7 @@ from pyrometer.data.columns import as_ids
 from pyrometer.errors import InputError, Unsupported, unknown
 from pyrometer.inference.fit import Fit
 from pyrometer.models.recommender.scenario import Recommender
-from pyrometer.models.recommender.traits import affinity, traits_of
+from pyrometer.models.recommender.traits import Traits, affinity, traits_of
 
 SHORTLIST = 100  # items beyond the k best by mean traits, whose exact means are then compared
 
@@ -20,12 +21,14 @@ def recommend(
     k: int = 10,
     strategy: Literal["thompson", "mean"] = "thompson",
     seed: int | None = None,
+    among: Iterable[object] | None = None,
 ) -> pd.DataFrame:
     """`user`'s `k` best unrated items: `item`, the `score` that ranked it, `mean` and `epistemic_sd`.
 
     "thompson" ranks by one posterior draw, so an item comes first as often as it is likely to be the best
     (Thompson 1933). The draw differs from call to call unless `seed` is given. "mean" never explores.
-    A user whom the fit does not know is served from the learned prior.
+    `among` lists the items to choose from. Users and items that the fit does not know start from the learned
+    prior, which is how an item with no ratings gets its first.
     """
     scenario = fit.scenario
     if not isinstance(scenario, Recommender):
@@ -35,26 +38,27 @@ def recommend(
     if not (isinstance(k, int | np.integer) and k >= 1):
         raise InputError(f"k must be a whole number of at least 1, not {k!r}.")
     catalogue, traits = scenario.known, traits_of(fit.posterior)
-    place = catalogue.users.places.get(
-        as_ids(pd.Series([user], name="user", dtype=object))[0], len(catalogue.users)
-    )
-    own, seen = traits.of_user(catalogue, place), catalogue.seen(place)
-    draw = np.random.default_rng(seed).integers(len(own))
-    weights = np.column_stack([np.ones(len(own), np.float32), own[:, 1:]])
-    if strategy == "thompson":
-        items = _best(traits.item.traits[draw] @ weights[draw], seen, k)
-    else:
-        rough = np.einsum("di,dij->j", weights, traits.frames) @ traits.average_items
-        items = _best(rough, seen, 2 * k + SHORTLIST)
-    ratings = scenario.centre + scenario.scale * affinity(
-        own[:, None], traits.item.traits.take(items, axis=1)
-    )
+    place = catalogue.users.places.get(_ids([user], "user")[0], len(catalogue.users))
+    own, seen, random = traits.of_user(catalogue, place), catalogue.seen(place), np.random.default_rng(seed)
+    draw = int(random.integers(len(own)))
+    allowed = np.full(len(catalogue.items), among is None)
+    listed = [] if among is None else _ids([among] if isinstance(among, str) else among, "among")
+    allowed[[catalogue.items.places[name] for name in listed if name in catalogue.items.places]] = True
+    allowed[seen] = False
+    items = _shortlist(traits, own, allowed, k, draw if strategy == "thompson" else None)
+    names = [catalogue.items.names[item] for item in items]
+    others = traits.item.traits.take(items, axis=1)
+    if unrated := [name for name in dict.fromkeys(listed) if name not in catalogue.items.places]:
+        noise = random.standard_normal((len(own), len(unrated), own.shape[1]))
+        others = np.concatenate([others, traits.item.newcomers(catalogue.items, noise - noise.mean(0))], 1)
+        names += unrated
+    ratings = scenario.centre + scenario.scale * affinity(own[:, None], others)
     mean = ratings.mean(0, dtype=float)
     score = ratings[draw].astype(float) if strategy == "thompson" else mean
     best = np.argsort(-score, kind="stable")[:k]
     return pd.DataFrame(
         {
-            "item": [catalogue.items.names[item] for item in items[best]],
+            "item": [names[place] for place in best],
             "score": score[best],
             "mean": np.clip(mean[best], *scenario.bounds),
             "epistemic_sd": ratings[:, best].std(0, dtype=float),
@@ -62,7 +66,16 @@ def recommend(
     )
 
 
-def _best(scores: np.ndarray, seen: np.ndarray, count: int) -> np.ndarray:
-    scores[seen] = -np.inf
-    count = min(count, len(scores) - len(seen))
-    return np.argpartition(scores, -count)[len(scores) - count :]
+def _ids(values: Iterable[object], name: str) -> list[str]:
+    return as_ids(pd.Series(list(values), name=name, dtype=object)).tolist()
+
+
+def _shortlist(traits: Traits, own: np.ndarray, allowed: np.ndarray, k: int, draw: int | None) -> np.ndarray:
+    """The best `k` allowed items at one draw; or, with none, enough of them to hold the best by the mean."""
+    weights = np.column_stack([np.ones(len(own), np.float32), own[:, 1:]])
+    if draw is None:
+        scores, k = np.einsum("di,dij->j", weights, traits.frames) @ traits.average_items, 2 * k + SHORTLIST
+    else:
+        scores = traits.item.traits[draw] @ weights[draw]
+    items = np.flatnonzero(allowed)
+    return items[np.argpartition(scores[items], -k)[-k:]] if k < len(items) else items

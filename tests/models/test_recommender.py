@@ -96,7 +96,7 @@ def test_folding_in_two_steps_gives_the_conditional_given_all(fit):
 def test_a_new_item_is_folded_in(fit):
     users = np.arange(80)
     rows = pd.DataFrame({"user": [f"u{n}" for n in users], "item": "new", "rating": TRUTH.mean(users, 5)})
-    assert fit.update(rows[:40]).evaluate(rows[40:]).rmse < fit.evaluate(rows[40:]).rmse / 2
+    assert fit.update(rows[:1]).update(rows[1:40]).evaluate(rows[40:]).rmse < fit.evaluate(rows[40:]).rmse / 2
 
 
 def test_recommend_by_mean_is_the_top_of_predict(fit):
@@ -109,6 +109,13 @@ def test_recommend_by_mean_is_the_top_of_predict(fit):
 def test_thompson_explores_and_repeats_with_a_seed(fit):
     firsts = [recommend(fit, "stranger", 1, seed=seed)["item"][0] for seed in [*range(20), 0]]
     assert len(set(firsts)) > 3 and firsts[0] == firsts[-1]
+
+
+def test_unrated_items_can_be_offered(fit):
+    seen = TRAIN["item"][TRAIN.user == "u1"].iloc[0]
+    offered = recommend(fit, "u1", 5, among=["fresh", seen, "novel", "fresh"], seed=0)
+    assert sorted(offered["item"]) == ["fresh", "novel"] and offered.score[0] > offered.score[1]
+    assert recommend(fit, "u1", among=[]).empty
 
 
 def test_a_restored_fit_predicts_and_updates(fit):

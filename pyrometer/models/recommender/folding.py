@@ -1,9 +1,12 @@
 """Folding new ratings into a posterior's draws, without the old ratings.
 
-At each draw, a user's traits are Gaussian given the items', with a precision that depends only on which items
-the user rated. Matheron's rule then turns a draw given the old ratings into a draw given the new ones too:
-θ' = θ + (A + X'WX)⁻¹ X'W (y + ε - Xθ). The other side and the learned priors stay as they were.
+At each draw, a user's traits are Gaussian given the items', with a precision A that depends only on which
+items the user rated. Matheron's rule turns a draw given the old ratings into one given the new ones too:
+θ' = θ + (A + X'WX)⁻¹ X'W (y + ε - Xθ). That is exact with the other side fixed. Where both are in doubt they
+take turns, which shares each surprise between them. The learned priors stay as they were.
 """
+
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -15,95 +18,86 @@ from pyrometer.models.recommender.ridge import Normals, Ratings
 from pyrometer.models.recommender.traits import Side, affinity, traits_of
 
 Pairs = tuple[np.ndarray, np.ndarray]
+USER, ITEM = range(2)
 BATCH = 50_000  # ratings times draws
+SETTLED = 20  # a side with this many times the other's ratings would hardly move, and is left alone
 
 
 def fold_in(
     posterior: Posterior, before: Catalogue, after: Catalogue, new: Pairs, rating: np.ndarray, seed: list[int]
 ) -> Draws:
-    """Ratings of known items inform their users, and then ratings of new items inform those items."""
-    old, random = traits_of(posterior), np.random.default_rng(seed)
-    users, items = _grown(old.user, after.users, random), _grown(old.item, after.items, random)
-    joining = random.gamma(STEADINESS, 1 / STEADINESS, (len(users), len(after.users) - len(before.users)))
+    """The posterior over everyone in `after`, given also a standardised rating of each `new` pair."""
+    old, random, past = traits_of(posterior), np.random.default_rng(seed), before.pairs()
+    traits = _grown(old.user, after.users, random), _grown(old.item, after.items, random)
+    joining = random.gamma(STEADINESS, 1 / STEADINESS, (len(old.noise), len(after.users) - len(before.users)))
     steadiness = np.concatenate([old.steadiness, joining], 1, dtype=np.float32)
     precision = steadiness / old.noise**2
-    (user, item), known = new, new[1] < len(before.items)
-    past_user, past_item = before.pairs()
-    _absorb(
-        users,
-        items,
-        old.user.scale,
-        precision,
-        True,
-        (past_user, past_item),
-        (user[known], item[known]),
-        rating[known],
-        random,
-    )
-    _absorb(
-        items,
-        users,
-        old.item.scale,
-        precision,
-        False,
-        (past_item, past_user),
-        (item[~known], user[~known]),
-        rating[~known],
-        random,
-    )
-    sites = {"user_traits": users, "item_traits": items, "steadiness": steadiness, "noise": old.noise[:, 0]}
-    for name, side in (("user", old.user), ("item", old.item)):
-        sites |= {f"{name}_mean": side.mean, f"{name}_slope": side.slope, f"{name}_scale": side.scale}
-    return Draws({name: values[None] for name, values in sites.items()})
+    noisy = rating + random.standard_normal((len(precision), len(rating))) / np.sqrt(precision[:, new[USER]])
+    counts = [np.bincount(past[side], minlength=traits[side].shape[1])[new[side]] for side in (USER, ITEM)]
+    turns = []
+    for side, scale in ((USER, old.user.scale), (ITEM, old.item.scale)):
+        if (moves := counts[side] <= SETTLED * (counts[1 - side] + 1)).any():
+            rows = new[USER][moves], new[ITEM][moves]
+            turns.append(_Turn.of(side, traits, scale, past, rows, noisy[:, moves]))
+    for turn in turns * len(turns):
+        turn.take(traits, precision)
+    sites = {"user_traits": traits[USER], "item_traits": traits[ITEM], "steadiness": steadiness}
+    for name, prior in (("user", old.user), ("item", old.item)):
+        sites |= {f"{name}_{part}": getattr(prior, part) for part in ("mean", "slope", "scale")}
+    return Draws({name: values[None] for name, values in (sites | {"noise": old.noise[:, 0]}).items()})
 
 
 def _grown(side: Side, ids: Ids, random: np.random.Generator) -> np.ndarray:
     draws, count, size = side.traits.shape
-    return np.concatenate(
-        [side.traits, side.newcomers(ids, random.standard_normal((draws, len(ids) - count, size)))], 1
-    )
+    newcomers = side.newcomers(ids, random.standard_normal((draws, len(ids) - count, size)))
+    return np.concatenate([side.traits, newcomers], 1)
 
 
-def _absorb(
-    own: np.ndarray,
-    other: np.ndarray,
-    scale: np.ndarray,
-    precision: np.ndarray,
-    owner_is_user: bool,
-    past: Pairs,
-    new: Pairs,
-    rating: np.ndarray,
-    random: np.random.Generator,
-) -> None:
-    """Move, in place, the traits of those who own the `new` ratings."""
-    if not len(rating):
-        return
-    owners = np.unique(new[0])
-    relevant = np.isin(past[0], owners)
-    owner = owners.searchsorted(np.concatenate([past[0][relevant], new[0]]))
-    others, place = np.unique(np.concatenate([past[1][relevant], new[1]]), return_inverse=True)
-    user = new[0 if owner_is_user else 1]
-    # Several draws are solved at once, as if each had owners and others of its own.
-    for draws in np.array_split(
-        np.arange(len(own))[:, None], min(len(own), 1 + len(own) * len(owner) // BATCH)
-    ):
-        noise = random.standard_normal((len(draws), len(user))) / np.sqrt(precision[draws, user])
-        values = np.zeros((len(draws), len(owner)))
-        values[:, -len(user) :] = rating + noise - affinity(own[draws, new[0]], other[draws, new[1]])
-        shift = draws - draws[0]
-        ratings = Ratings.by(
-            _flat(owner + shift * len(owners)),
-            len(draws) * len(owners),
-            _flat(place + shift * len(others)),
-            _flat(values),
+@dataclass(frozen=True)
+class _Turn:
+    """One side's part. `owner` and `other` index its ratings, new ones last, into `owners` and `others`."""
+
+    side: int
+    owners: np.ndarray
+    others: np.ndarray
+    owner: np.ndarray
+    other: np.ndarray
+    start: np.ndarray  # the owners' traits before the update
+    scale: np.ndarray
+    noisy: np.ndarray  # y + ε, as (draw, new rating)
+
+    @classmethod
+    def of(
+        cls, side: int, traits: Pairs, scale: np.ndarray, past: Pairs, new: Pairs, noisy: np.ndarray
+    ) -> "_Turn":
+        relevant = np.isin(past[side], new[side])
+        (owners, owner), (others, other) = (
+            np.unique(np.concatenate([past[each][relevant], new[each]]), return_inverse=True)
+            for each in (side, 1 - side)
         )
-        design = _flat(other[draws, others]).T
-        design[0] = 0  # the values are already net of the other side's bias
-        weight = _flat(precision[draws, owners if owner_is_user else others])
-        prior = _flat(scale[draws].repeat(len(owners), 1) ** -2).T.contiguous()
-        normals = Normals(ratings, design, None if owner_is_user else weight)
-        change = normals.draw(torch.zeros_like(prior), prior, weight if owner_is_user else None, spread=0)
-        own[draws, owners] += change.numpy().T.reshape(len(draws), len(owners), -1)
+        return cls(side, owners, others, owner, other, traits[side][:, owners], scale, noisy)
+
+    def take(self, traits: Pairs, precision: np.ndarray) -> None:
+        """Move the owners' traits in place. Several draws go at once, as if each had owners of its own."""
+        count, new = len(self.start), slice(-self.noisy.shape[1], None)
+        for draws in np.array_split(np.arange(count), min(count, 1 + count * len(self.owner) // BATCH)):
+            start, given = self.start[draws], traits[1 - self.side][draws[:, None], self.others]
+            surprise = np.zeros((len(draws), len(self.owner)))
+            surprise[:, new] = self.noisy[draws] - affinity(
+                start[:, self.owner[new]], given[:, self.other[new]]
+            )
+            given[..., 0] = 0  # the surprises are already net of the other side's bias
+            shift = np.arange(len(draws))[:, None]
+            owner, other = (
+                _flat(self.owner + shift * len(self.owners)),
+                _flat(self.other + shift * len(self.others)),
+            )
+            ratings = Ratings.by(owner, len(draws) * len(self.owners), other, _flat(surprise))
+            weight = _flat(precision[draws[:, None], self.owners if self.side == USER else self.others])
+            weights = (None, weight) if self.side == USER else (weight, None)
+            prior = _flat(self.scale[draws, None].repeat(len(self.owners), 1) ** -2).T.contiguous()
+            change = Normals(ratings, _flat(given).T, weights[0]).draw(0 * prior, prior, weights[1], spread=0)
+            traits[self.side][draws[:, None], self.owners] = start + change.numpy().T.reshape(start.shape)
 
 
 def _flat(by_draw: np.ndarray) -> torch.Tensor:

@@ -23,11 +23,12 @@ from pyrometer.inference.method import Context, Method
 from pyrometer.inference.posterior import Posterior, Sites
 from pyrometer.inference.problem import Problem
 from pyrometer.inference.scenario import Baseline, Scenario
+from pyrometer.inference.svi import SVI
 from pyrometer.models.gaussian import COLUMNS, Gaussians, point_scores
 from pyrometer.models.recommender import model, simulate
 from pyrometer.models.recommender.baseline import least_squares
 from pyrometer.models.recommender.catalogue import Catalogue, Ids
-from pyrometer.models.recommender.conditionals import SHARED, FactorChains
+from pyrometer.models.recommender.conditionals import SHARED, SIDES, FactorChains
 from pyrometer.models.recommender.factors import review_factors
 from pyrometer.models.recommender.files import read_ratings
 from pyrometer.models.recommender.folding import fold_in
@@ -35,6 +36,7 @@ from pyrometer.models.recommender.traits import affinity, traits_of
 
 RANK, MOST_RANK = 10, 100
 PROBES = 40  # pairs whose predictions stand for the fit in checks and comparisons
+MANY_TRAITS = 2000
 BATCH = 512  # rows predicted at once
 USUAL_NAMES = {
     "user": ("user", "user_id", "customer", "customer_id"),
@@ -164,6 +166,16 @@ class Recommender(Scenario):
 
     def default_method(self) -> Method:
         return Gibbs()
+
+    def adapt(self, method: Method) -> Method:
+        """A large guide starts from small, scattered factors, since at the mode the scales collapse."""
+        traits = (len(self.known.users) + len(self.known.items)) * (1 + (self.rank or RANK))
+        if not isinstance(method, SVI) or method.init or method.init_scale or traits < MANY_TRAITS:
+            return method
+        init = {f"{side}_scale": torch.tensor(0.3) for side in SIDES}
+        return replace(
+            method, init=init, init_scale=0.2, particles=method.particles or 1, steps=method.steps or 1500
+        )
 
     def conditionals(self, problem: Problem, context: Context) -> FactorChains | None:
         if not set(self.priors or ()) <= set(SHARED):

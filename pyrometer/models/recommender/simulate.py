@@ -24,7 +24,7 @@ class Truth:
 
 
 def ratings(
-    seed: int = 0, users: int = 60, items: int = 40, count: int = 1500, rank: int = RANK
+    seed: int = 0, users: int = 36, items: int = 24, count: int = 640, rank: int = RANK
 ) -> tuple[pd.DataFrame, Truth]:
     """`count` ratings of distinct pairs, chosen at random."""
     random = np.random.default_rng(seed)
