@@ -33,7 +33,7 @@ def tabulate(rows: Iterator[Row], mark: Mark | None, *, ragged: bool = False) ->
 
     A spreadsheet's rows are `ragged`: they end at their last value. In a text file a short row is a fault.
     """
-    rows = (row for row in rows if any(map(str.strip, row[1])))
+    rows = (row for row in rows if any(cell.strip().strip("-") for cell in row[1]))
     top = list(islice(rows, _PREAMBLE))
     if not top:
         raise InputError("it is empty.")
@@ -135,7 +135,7 @@ def _numbers(name: str, distinct: pa.Array, mark: Mark | None, usual: Mark | Non
         if not mark and (unclear := [cell for cell in cells if re.search(r"\d[.,]\d", cell)]):
             raise InputError(
                 f"column {name!r} has {unclear[0]!r}, and no number in the file shows whether that mark is "
-                "for decimals or thousands. Save it with commas between cells and points for decimals."
+                "for decimals or thousands. Save it as plain numbers, or as CSV with commas between cells."
             )
         numbers = np.array(parsed, float)
     return numbers

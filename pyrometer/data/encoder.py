@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections import Counter
+import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -56,20 +56,18 @@ class Number:
 @stored("category_column")
 @dataclass(frozen=True)
 class Category:
-    """A column of names. An empty cell is the level ""."""
+    """A column of names. An empty cell is the level "".
+
+    Among a few `words`, "Car", "car" and "car." are one level. Ids are taken exactly.
+    """
 
     name: str
     levels: list[str] = field(default_factory=list)
+    words: bool = False
 
     @cached_property
     def _positions(self) -> dict[str, int]:
-        return dict(zip(self.levels, range(len(self.levels)), strict=True))
-
-    @cached_property
-    def _caseless(self) -> dict[str, int]:
-        folded = [level.casefold() for level in self.levels] if len(self.levels) <= _FEW_LEVELS else []
-        counts = Counter(folded)
-        return {level: i for i, level in enumerate(folded) if counts[level] == 1}
+        return dict(zip(self._keys(self.levels), range(len(self.levels)), strict=True))
 
     def read(self, table: pd.DataFrame) -> np.ndarray:
         """Each row's position among the levels, or `UNSEEN`."""
@@ -84,9 +82,13 @@ class Category:
         new[-1] &= (codes == -1).any()
         if not new.any():
             return self, found[codes]
-        added = {name: i for i, name in enumerate(sorted(set(names[new])), len(self.levels))}
-        found[new] = [added[name] for name in names[new]]
-        grown = Category(self.name, [*self.levels, *added])
+        common_last = np.flatnonzero(new)[
+            np.argsort(np.bincount(codes % len(names), minlength=len(names))[new])
+        ]
+        spellings = dict(zip(self._keys(names[common_last]), names[common_last], strict=True))
+        added = {key: i for i, key in enumerate(sorted(spellings), len(self.levels))}
+        found[new] = [added[key] for key in self._keys(names[new])]
+        grown = replace(self, levels=[*self.levels, *map(spellings.get, added)])
         vars(grown)["_positions"] = self._positions | added  # copying is far quicker than hashing again
         return grown, found[codes]
 
@@ -95,11 +97,12 @@ class Category:
 
     def _find(self, names: np.ndarray) -> np.ndarray:
         position = self._positions.get
-        found = np.array([position(name, UNSEEN) for name in names])
-        if self._caseless:
-            missed = found == UNSEEN
-            found[missed] = [self._caseless.get(name.casefold(), UNSEEN) for name in names[missed]]
-        return found
+        return np.array([position(key, UNSEEN) for key in self._keys(names)])
+
+    def _keys(self, names: Iterable[str]) -> Iterable[str]:
+        if not self.words:
+            return names
+        return (unicodedata.normalize("NFKC", name).casefold().removesuffix(".") or name for name in names)
 
 
 @dataclass(frozen=True)
@@ -127,11 +130,19 @@ class Encoder:
 
     @classmethod
     def learn(
-        cls, table: pd.DataFrame, ignore: Iterable[str] = (), categorical: Iterable[str] = ()
+        cls,
+        table: pd.DataFrame,
+        ignore: Iterable[str] = (),
+        categorical: Iterable[str] = (),
+        ids: Iterable[str] = (),
     ) -> Encoder:
-        """Every column not in `ignore` is a feature, of the kind that most of its cells show."""
+        """Every column not in `ignore` is a feature, of the kind that most of its cells show.
+
+        `categorical` and `ids` are categories whatever they hold, and in `ids` no two spellings are merged.
+        """
         ignored = {columns.find_column(table, name) for name in columns.names(ignore)}
-        declared = {columns.find_column(table, name) for name in columns.names(categorical)}
+        exact = {columns.find_column(table, name) for name in columns.names(ids)}
+        declared = exact | {columns.find_column(table, name) for name in columns.names(categorical)}
         numbers, categories, remarks = [], [], {}
         for label in (label for label in table.columns if label not in ignored):
             name = str(label)
@@ -139,13 +150,9 @@ class Encoder:
             if kind == "empty":
                 remarks[name] = "is left out: it is empty"
             elif kind == "category":
-                category, _ = Category(name).grow(table)
-                if label not in declared and len(category.levels) > max(_MOSTLY_DISTINCT * len(table), 20):
-                    remarks[name] = "is left out: nearly every row has its own text, as with an id"
-                else:
-                    categories.append(category)
-                    if label not in declared and any(re.fullmatch(r"0\d+", each) for each in category.levels):
-                        remarks[name] = "is read as categories, since some of its numbers start with 0"
+                category, remark = _category(name, table, label in declared, label in exact)
+                categories += [category] if category else []
+                remarks |= {name: remark} if remark else {}
             elif number := _standardised(name, kind, table):
                 numbers.append(number)
                 if re.search(r"(?i:(^|[ _.])id$)|[a-z]I[dD]$", name):
@@ -176,6 +183,22 @@ class Encoder:
     def _encoded(self, table: pd.DataFrame, codes: list[np.ndarray]) -> Encoded:
         numbers = np.array([number.read(table) for number in self.numbers], float)
         return Encoded(numbers.reshape(-1, len(table)).T, np.array(codes, int).reshape(-1, len(table)).T)
+
+
+def _category(name: str, table: pd.DataFrame, declared: bool, ids: bool) -> tuple[Category | None, str]:
+    """The category, unless it can carry no information, and any remark on it."""
+    category, _ = Category(name).grow(table)
+    count = len(category.levels)
+    if not declared and count == 1:
+        return None, "is left out: it is the same in every row"
+    if not declared and count > max(_MOSTLY_DISTINCT * len(table), 20):
+        return None, "is left out: nearly every row has its own text, as with an id"
+    if not ids and count <= _FEW_LEVELS:
+        category, _ = Category(name, words=True).grow(table)
+    if len(category.levels) < count:
+        return category, "has names that differ only in case or a full stop, which count as one"
+    padded = not declared and any(re.fullmatch(r"0\d+", level) for level in category.levels)
+    return category, "is read as categories, since some of its numbers start with 0" if padded else ""
 
 
 def _standardised(name: str, kind: str, table: pd.DataFrame) -> Number | None:

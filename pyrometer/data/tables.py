@@ -5,14 +5,17 @@ import csv
 import gzip
 import io
 import lzma
+import math
 import os
 import re
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from decimal import Decimal
+from itertools import islice
 from pathlib import Path
-from typing import IO, Any, TypeAlias
+from typing import IO, Any, TextIO, TypeAlias
 
 import pandas as pd
 import pyarrow as pa
@@ -59,11 +62,15 @@ def read_table(source: Source) -> pd.DataFrame:
         return read_table(_READERS.get(path.suffix.lower(), _read_text)(path))
 
 
-def write_table(table: pd.DataFrame, path: str | os.PathLike[str]) -> None:
+def write_table(table: pd.DataFrame, path: str | os.PathLike[str] | TextIO) -> None:
     """Write the columns, whole or not at all, as Parquet, Excel, TSV or (perhaps compressed) CSV.
 
-    In a CSV or TSV, text that a spreadsheet would run as a formula gets an apostrophe before it.
+    In a CSV or TSV, text that a spreadsheet would run as a formula gets an apostrophe before it. An open
+    stream gets CSV.
     """
+    if not isinstance(path, str | os.PathLike):
+        _inert_table(table).to_csv(path, index=False, lineterminator="\n")
+        return
     suffixes = [suffix.lower() for suffix in Path(path).suffixes] or [""]
     with atomic(path) as temporary:
         if suffixes[-1] in PARQUET:
@@ -74,10 +81,8 @@ def write_table(table: pd.DataFrame, path: str | os.PathLike[str]) -> None:
         elif suffixes[-1] == ".xlsx":
             _write_excel(table, temporary)
         else:
-            inert = table.apply(lambda cells: cells if cells.dtype.kind in "biufM" else cells.map(_inert))
-            inert.rename(columns=_inert).to_csv(
-                temporary, sep="\t" if ".tsv" in suffixes else ",", index=False, lineterminator="\r\n"
-            )
+            separator = "\t" if ".tsv" in suffixes else ","
+            _inert_table(table).to_csv(temporary, sep=separator, index=False, lineterminator="\r\n")
 
 
 @contextmanager
@@ -160,16 +165,29 @@ def _read_excel(path: Path) -> pd.DataFrame:
     with path.open("rb") as stream:
         try:
             sheets = openpyxl.load_workbook(stream, read_only=True, data_only=True).worksheets
-            sheet = next(sheet for sheet in sheets if sheet.sheet_state == "visible")
-            sheet.reset_dimensions()  # some writers state them wrongly
-            return tabulate(_sheet_rows(sheet), ".", ragged=True)
-        except (KeyError, SyntaxError, StopIteration) as error:
+            visible = [sheet for sheet in sheets if sheet.sheet_state == "visible"]
+            return tabulate(_sheet_rows(next(filter(_holds_table, visible), visible[0])), None, ragged=True)
+        except (KeyError, SyntaxError, IndexError) as error:
             raise InputError("it is not a whole Excel workbook. Save it again as .xlsx or CSV.") from error
 
 
+def _holds_table(sheet: Any) -> bool:
+    """Whether a sheet has two rows of two cells, as a cover sheet has not."""
+    return sum(sum(map(bool, cells)) > 1 for _, cells in islice(_sheet_rows(sheet), 100)) > 1
+
+
 def _sheet_rows(sheet: Any) -> Iterator[Row]:
+    sheet.reset_dimensions()  # some writers state them wrongly
     for line, cells in enumerate(sheet.iter_rows(values_only=True), 1):
-        yield line, ["" if cell is None else str(cell) for cell in cells]
+        yield line, [_cell_text(cell) for cell in cells]
+
+
+def _cell_text(cell: object) -> str:
+    """12.5 becomes 125e-1: a true number says nothing of the decimal mark in those that were typed as text."""
+    if isinstance(cell, float) and math.isfinite(cell):
+        sign, digits, exponent = Decimal(repr(cell)).as_tuple()
+        return f"{'-' * sign}{''.join(map(str, digits))}e{exponent}"
+    return "" if cell is None else str(cell)
 
 
 _READERS = dict.fromkeys(PARQUET, _read_parquet) | dict.fromkeys((".xlsx", ".xlsm"), _read_excel)
@@ -182,6 +200,11 @@ def _write_excel(table: pd.DataFrame, path: Path) -> None:
             for cell in row:
                 if cell.data_type == "f":  # openpyxl takes any text that starts with "=" for a formula
                     cell.data_type = "s"
+
+
+def _inert_table(table: pd.DataFrame) -> pd.DataFrame:
+    inert = table.apply(lambda cells: cells if cells.dtype.kind in "biufM" else cells.map(_inert))
+    return inert.rename(columns=_inert)
 
 
 def _inert(cell: Any) -> Any:

@@ -86,6 +86,15 @@ def test_columns_with_no_information_are_left_out_and_named():
     assert list(Encoder.learn(table).remarks) == ["one", "none", "address"]
 
 
+def test_spellings_of_a_word_are_one_level_but_not_those_of_an_id():
+    table = pd.DataFrame(
+        {"word": ["car", "Car", "ｃａｒ.", "car", "van"], "user": ["aB", "Ab", "ab", "ab", "c"]}
+    )
+    word, user = Encoder.learn(table, ids=["user"]).categories
+    assert word.levels == ["car", "van"] and word.read(table).tolist() == [0, 0, 0, 0, 1]
+    assert user.levels == ["Ab", "aB", "ab", "c"]
+
+
 def test_a_bad_cell_is_an_error():
     with pytest.raises(InputError, match="'tbc' in row 3"):
         Encoder.learn(pd.DataFrame({"x": ["1", "2", "tbc"]}))

@@ -1,4 +1,5 @@
 import gzip
+import io
 import zipfile
 
 import numpy as np
@@ -68,6 +69,15 @@ def test_written_tables_read_back(tmp_path, name):
     check_clean(read_table(str(tmp_path / name)))
 
 
+def test_a_workbook_with_a_cover_sheet_and_numbers_typed_as_text(tmp_path):
+    with pd.ExcelWriter(tmp_path / "t.xlsx") as writer:
+        pd.DataFrame({"Sales report": []}).to_excel(writer, sheet_name="cover", index=False)
+        pd.DataFrame({"a": [0.125, -2.5], "b": ["1.200", "950,5"]}).to_excel(
+            writer, sheet_name="data", index=False
+        )
+    assert read_table(tmp_path / "t.xlsx").to_dict("list") == {"a": [0.125, -2.5], "b": [1200, 950.5]}
+
+
 def test_row_labels_are_no_column(tmp_path):
     assert read(tmp_path, ",a,b\n0,1,2\n1,3,4\n").columns.tolist() == ["a", "b"]
 
@@ -125,6 +135,8 @@ def test_formulas_are_written_as_text(tmp_path):
     table = pd.DataFrame({"=name": pd.Categorical(["=1+1", "@x", "ok"]), "x": [-1.5, 2, 3]})
     write_table(table, tmp_path / "t.csv")
     assert (tmp_path / "t.csv").read_text().split() == ["'=name,x", "'=1+1,-1.5", "'@x,2.0", "ok,3.0"]
+    write_table(table, stream := io.StringIO())
+    assert stream.getvalue() == (tmp_path / "t.csv").read_text()
     write_table(table, tmp_path / "t.xlsx")
     assert read_table(tmp_path / "t.xlsx")["=name"].tolist() == ["=1+1", "@x", "ok"]
 

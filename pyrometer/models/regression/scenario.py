@@ -216,7 +216,7 @@ class Regression(Scenario):
         categorical, ignore = [*self.categorical, *self.groups], [target, *self.ignore]
         if self.time and loose(self.time) not in map(loose, categorical):
             ignore.append(self.time)
-        encoder = Encoder.learn(table, ignore, categorical)
+        encoder = Encoder.learn(table, ignore, self.categorical, self.groups)
         if len(encoder.numbers) > MOST_NUMBERS:
             raise InputError(
                 f"There are {len(encoder.numbers):,} columns of numbers; the limit is {MOST_NUMBERS:,}. "
