@@ -12,7 +12,7 @@ from pyrometer.inference.fit import Fit
 from pyrometer.models.recommender.scenario import Recommender
 from pyrometer.models.recommender.traits import Traits, affinity, traits_of
 
-SHORTLIST = 100  # items beyond the k best by mean traits, whose exact means are then compared
+SHORTLIST = 100  # spare items, whose exact means are worked out before the best are chosen
 
 
 def recommend(
@@ -22,11 +22,15 @@ def recommend(
     strategy: Literal["thompson", "mean"] = "thompson",
     seed: int | None = None,
     among: Iterable[object] | None = None,
+    exploration: float = 0.5,
 ) -> pd.DataFrame:
     """`user`'s `k` best unrated items: `item`, the `score` that ranked it, `mean` and `epistemic_sd`.
 
-    "thompson" ranks by one posterior draw, so an item comes first as often as it is likely to be the best
-    (Thompson 1933). The draw differs from call to call unless `seed` is given. "mean" never explores.
+    "thompson" ranks by the mean, moved a share `exploration` of the way to one posterior draw. At 1, an item
+    comes first as often as it is likely to be the best (Thompson 1933); less loses less over any but long
+    horizons (Chapelle and Li 2011). The draw differs from call to call unless `seed` is given. "mean" never
+    explores.
+
     `among` lists the items to choose from. Users and items that the fit does not know start from the learned
     prior, which is how an item with no ratings gets its first.
     """
@@ -37,6 +41,9 @@ def recommend(
         raise unknown("strategy", strategy, ["thompson", "mean"])
     if not (isinstance(k, int | np.integer) and k >= 1):
         raise InputError(f"k must be a whole number of at least 1, not {k!r}.")
+    if not 0 <= exploration < np.inf:
+        raise InputError(f"exploration must be at least 0, such as 0.5, not {exploration!r}.")
+    reach = exploration if strategy == "thompson" else 0
     catalogue, traits = scenario.known, traits_of(fit.posterior)
     place = catalogue.users.places.get(_ids([user], "user")[0], len(catalogue.users))
     own, seen, random = traits.of_user(catalogue, place), catalogue.seen(place), np.random.default_rng(seed)
@@ -45,7 +52,7 @@ def recommend(
     listed = [] if among is None else _ids([among] if isinstance(among, str) else among, "among")
     allowed[[catalogue.items.places[name] for name in listed if name in catalogue.items.places]] = True
     allowed[seen] = False
-    items = _shortlist(traits, own, allowed, k, draw if strategy == "thompson" else None)
+    items = _shortlist(traits, own, allowed, k, draw, reach)
     names = [catalogue.items.names[item] for item in items]
     others = traits.item.traits.take(items, axis=1)
     if unrated := [name for name in dict.fromkeys(listed) if name not in catalogue.items.places]:
@@ -54,7 +61,7 @@ def recommend(
         names += unrated
     ratings = scenario.centre + scenario.scale * affinity(own[:, None], others)
     mean = ratings.mean(0, dtype=float)
-    score = ratings[draw].astype(float) if strategy == "thompson" else mean
+    score = mean + reach * (ratings[draw] - mean)
     best = np.argsort(-score, kind="stable")[:k]
     return pd.DataFrame(
         {
@@ -70,12 +77,15 @@ def _ids(values: Iterable[object], name: str) -> list[str]:
     return as_ids(pd.Series(list(values), name=name, dtype=object)).tolist()
 
 
-def _shortlist(traits: Traits, own: np.ndarray, allowed: np.ndarray, k: int, draw: int | None) -> np.ndarray:
-    """The best `k` allowed items at one draw; or, with none, enough of them to hold the best by the mean."""
+def _shortlist(
+    traits: Traits, own: np.ndarray, allowed: np.ndarray, k: int, draw: int, reach: float
+) -> np.ndarray:
+    """Enough of the allowed items to hold the best `k`, judged with the items' mean traits."""
+    items, count = np.flatnonzero(allowed), 2 * k + SHORTLIST
+    if count >= len(items):
+        return items
     weights = np.column_stack([np.ones(len(own), np.float32), own[:, 1:]])
-    if draw is None:
-        scores, k = np.einsum("di,dij->j", weights, traits.frames) @ traits.average_items, 2 * k + SHORTLIST
-    else:
-        scores = traits.item.traits[draw] @ weights[draw]
-    items = np.flatnonzero(allowed)
-    return items[np.argpartition(scores[items], -k)[-k:]] if k < len(items) else items
+    scores = (1 - reach) * np.einsum("di,dij->j", weights, traits.frames) / len(own) @ traits.average_items
+    if reach:
+        scores += traits.item.traits[draw] @ (reach * weights[draw])
+    return items[np.argpartition(scores[items], -count)[-count:]]

@@ -63,6 +63,15 @@ def test_bounds_that_depend_on_a_discrete_site():
     assert (result.draws["x"] <= 1 + result.draws["wide"]).all()
 
 
+@pytest.mark.parametrize("learned", [False, True])
+def test_counts_with_no_upper_bound(learned):
+    def model():
+        rate = pyro.sample("rate", dist.Gamma(6.0, 2.0)) if learned else 3.0
+        pyro.sample("k", dist.Poisson(rate * torch.ones(2)).to_event(1))
+
+    assert_matches(fit(model, draws=400, warmup=60).draws["k"][..., 1], 3, (4.5 if learned else 3) ** 0.5)
+
+
 def test_tables_too_large_to_write_out():
     def model():
         z = pyro.sample("z", dist.Bernoulli(torch.full((30,), 0.5)).to_event(1))
@@ -90,7 +99,7 @@ def test_trapped_chains_are_never_ok(chance, noisy, chains):
 
 @pytest.mark.parametrize("noisy", [False, True])
 def test_blocks_free_trapped_chains(noisy):
-    result = fit(copies, 0.3, noisy, blocks=[["a", "b"]], draws=400)
+    result = fit(copies, 0.3, noisy, blocks=[["a", "b"]])
     assert result.diagnostics.ok
     assert_matches(result.draws["b"], 0.3, 0.21**0.5)
 

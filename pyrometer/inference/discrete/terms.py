@@ -16,7 +16,7 @@ from pyro.distributions import Delta
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
-from torch.distributions import Bernoulli, Categorical, Independent, biject_to
+from torch.distributions import Bernoulli, Categorical, Independent, biject_to, constraints
 from torch.utils._pytree import tree_leaves
 
 from pyrometer.errors import Unsupported
@@ -44,6 +44,7 @@ class Terms:
     sites: the latent sites of finite support, bar those in `skip`. `rest` holds a value of each other latent.
     sizes: how many values each variable can take.
     index: for each sample site, the positions of its terms, in the shape of its log probability.
+    counts: those of `rest` that take any whole number from 0.
     bounded: those of `rest` whose bounds depend on a discrete or skipped site.
     parents: the discrete or skipped sites that its terms are computed from.
     maybe: those whose values had reached Python by then, and so may have steered it.
@@ -65,6 +66,7 @@ class Terms:
         self.rest: dict[str, Tensor] = {}
         self.supports: dict[str, Any] = {}
         self.bounded: set[str] = set()
+        self.counts: list[str] = []
         self.index: dict[str, np.ndarray] = {}
         self.parents: dict[str, frozenset[str]] = {}
         self.maybe: dict[str, frozenset[str]] = {}
@@ -179,7 +181,9 @@ class _Survey(Messenger):
         site["value"] = site["value"].clone()
         if name in self.skip or not family.has_enumerate_support:
             terms.rest[name], terms.supports[name] = site["value"], family.support
-            self.influence.mark(site["value"], self.skip & {name})
+            if family.support is constraints.nonnegative_integer:
+                terms.counts.append(name)
+            self.influence.mark(site["value"], self.skip.union(terms.counts) & {name})
             bounds = [bound for bound in vars(family.support).values() if isinstance(bound, Tensor)]
             if bounds and (self.influence.escaped or any(map(self.influence.of, bounds))):
                 terms.bounded.add(name)

@@ -70,7 +70,7 @@ class Gibbs(Sampler):
         terms = Terms(problem.to(torch.device("cpu")), frozenset(conditionals))
         self._refuse_unserved(terms)
         kernel = (NUTS if self.kernel == "nuts" else Metropolis)(chains=self.chains, warmup=self.warmup)
-        if not terms.sites and not conditionals:
+        if not (terms.sites or terms.counts or conditionals):
             return kernel.start(problem, context)
         links = scopes(terms)
         if not terms.rest:
@@ -83,7 +83,7 @@ class Gibbs(Sampler):
         others = SitewiseChains(
             terms, links, self._groups(terms), conditionals, self.chains or 8, context.engine
         )
-        if terms.rest.keys() == conditionals.keys():
+        if terms.rest.keys() == {*conditionals, *terms.counts}:
             others.warm_up(300 if self.warmup is None else self.warmup)
             return others
         return within(kernel, others, context)
@@ -96,7 +96,7 @@ class Gibbs(Sampler):
         for name in {name for block in self.blocks or () for name in block} - terms.sites.keys():
             raise unknown("discrete site", name, terms.sites)
         for name, support in terms.supports.items():
-            if support.is_discrete and name not in (self.conditionals or {}):
+            if support.is_discrete and name not in (*terms.counts, *(self.conditionals or ())):
                 raise Unsupported(
                     f"gibbs cannot list the values of {name!r}. Give Gibbs(conditionals=...) for it, "
                     "or write it as a Categorical over the values that matter."

@@ -22,6 +22,7 @@ from pyrometer.inference.posterior import Sites
 from pyrometer.inference.sampler import Chains, Record
 
 Conditional = Callable[[Values], Distribution]
+LONGEST_STEP = 200.0  # of a count
 IMPOSSIBLE = -1e9  # stands for log 0, so that a chain in an impossible state moves toward fewer violations
 
 
@@ -35,7 +36,7 @@ class _Move:
 
 
 class SitewiseChains(Chains):
-    """Each sweep draws the discrete groups, then the sites with a conditional of the user's."""
+    """Each sweep draws the discrete groups, then unbounded counts, then the user's conditionals."""
 
     def __init__(
         self,
@@ -47,6 +48,7 @@ class SitewiseChains(Chains):
         engine: str,
     ) -> None:
         self.terms, self.conditionals = terms, conditionals
+        self.counts = [name for name in terms.counts if name not in conditionals]
         self.moves = [move for members in groups for move in _moves(members, links, terms.sizes)]
         self.states = (torch.rand(chains, terms.width).numpy() * terms.sizes).astype(int)
         self.rest = terms.scattered(chains)
@@ -55,7 +57,9 @@ class SitewiseChains(Chains):
 
     def given(self) -> Values:
         """Each chain's value of the sites that the continuous kernel leaves alone."""
-        return self.terms.values(torch.from_numpy(self.states)) | {n: self.rest[n] for n in self.conditionals}
+        return self.terms.values(torch.from_numpy(self.states)) | {
+            n: self.rest[n] for n in (*self.conditionals, *self.counts)
+        }
 
     def warm_up(self, sweeps: int) -> None:
         for name in self.conditionals:
@@ -102,6 +106,8 @@ class SitewiseChains(Chains):
     def sweep(self) -> None:
         for move in self.moves:
             self._draw(move)
+        for name in self.counts:
+            self._walk(name)
         for name, conditional in self.conditionals.items():
             draws = [conditional(self._chain(chain)).sample() for chain in range(len(self.states))]
             self.rest[name] = torch.stack(draws).to(self.rest[name].dtype)
@@ -111,13 +117,31 @@ class SitewiseChains(Chains):
         states = np.repeat(self.states[:, None], count, 1)
         states[:, :, move.groups] = move.options[:, None]
         rest = {name: values.repeat_interleave(count, 0) for name, values in self.rest.items()}
-        with torch.no_grad():
-            found = self.density(torch.from_numpy(states).flatten(0, 1), Bundle.of(rest))
-        terms = np.maximum(found.flat.numpy(), IMPOSSIBLE)
-        scores = (move.terms @ terms).reshape(-1, chains, count)
+        scores = (move.terms @ self._terms(states.reshape(chains * count, -1), rest)).reshape(
+            -1, chains, count
+        )
         self.opened[move.groups[(scores > IMPOSSIBLE / 2).all(2).any(1)]] = True
         noise = torch.empty(scores.shape, dtype=torch.float64).exponential_().numpy()
         self.states[:, move.groups] = move.options[(scores - np.log(noise)).argmax(2).T]
+
+    def _walk(self, name: str) -> None:
+        """Metropolis for each element of a count with no upper bound, by steps of many sizes."""
+        value, chains = self.rest[name], len(self.states)
+        density = self._terms(self.states, self.rest).sum(0)
+        for index in np.ndindex(value.shape[1:]):
+            new, at = value.clone(), (slice(None), *index)
+            step = (LONGEST_STEP ** torch.rand(chains) ** 3).round() * torch.randn(chains).sign()
+            new[at] = torch.where(value[at] + step >= 0, value[at] + step, value[at])
+            proposed = self._terms(self.states, self.rest | {name: new}).sum(0)
+            accept = torch.rand(chains).log().numpy() < proposed - density
+            new[at] = torch.where(torch.from_numpy(accept), new[at], value[at])
+            value, density = new, np.where(accept, proposed, density)
+        self.rest[name] = value
+
+    @torch.no_grad()
+    def _terms(self, states: np.ndarray, rest: Values) -> np.ndarray:
+        """As (term, state)."""
+        return np.maximum(self.density(torch.from_numpy(states), Bundle.of(rest)).flat.numpy(), IMPOSSIBLE)
 
     def _chain(self, chain: int) -> Values:
         discrete = self.terms.values(torch.from_numpy(self.states[chain]))
