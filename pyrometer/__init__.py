@@ -21,6 +21,7 @@ _HOMES = {
     "marginals": "decisions.marginals",
     "faults": "decisions.marginals",
     "recommend": "decisions.recommend",
+    "genes": "decisions.genes",
     "triage": "decisions.triage",
     "chance_above": "decisions.chance",
     "InputError": "errors",

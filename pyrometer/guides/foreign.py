@@ -62,8 +62,7 @@ class Foreign(Guide):
 
     def _trace(self, batches: Mapping[str, Tensor]) -> Any:
         with rows(batches):
-            trace = poutine.trace(self.given[0]).get_trace(*self.space.args, **self.space.kwargs)
-        return trace
+            return poutine.trace(self.given[0]).get_trace(*self.space.args, **self.space.kwargs)
 
     def _placed(self, trace: Any) -> Placed:
         known = self.space.latents.keys() | self.space.discrete.keys()

@@ -115,7 +115,7 @@ class Space:
 
     def require_continuous(self) -> None:
         if not self.size:
-            advice = "Use exact or gibbs." if self.discrete else "There is nothing to infer."
+            advice = "Use exact or gibbs." if self.discrete else "So there is nothing to infer."
             raise Unsupported(f"The model has no continuous latent site. {advice}")
 
     def enumeration_fault(self, summed: bool = True) -> str | None:

@@ -60,6 +60,10 @@ def own_dtype(fn: Any) -> torch.dtype:
     return next((each.dtype for each in _tensors(fn) if each.is_floating_point()), torch.get_default_dtype())
 
 
+def own_device(fn: Any) -> torch.device:
+    return next((each.device for each in _tensors(fn)), torch.get_default_device())
+
+
 def innermost(support: Any) -> Any:
     """The constraint on one element, under `to_event` and mixtures."""
     return innermost(support.base_constraint) if hasattr(support, "base_constraint") else support
@@ -152,6 +156,10 @@ class Survey(Messenger):
         if not isinstance(value, Tensor):
             raise InputError(f"The data for {name!r} is a {type(value).__name__}: pass torch.tensor(...).")
         self.batch_dims = max(self.batch_dims, value.ndim - fn.event_dim)
+        if any(1 not in (a, b) and a != b for a, b in zip(value.shape[::-1], fn.shape()[::-1], strict=False)):
+            raise InputError(
+                f"The data for {name!r} has shape {tuple(value.shape)}, but its distribution has {tuple(fn.shape())}."
+            )
         support = getattr(fn, "support", constraints.dependent)
         if constraints.is_dependent(support) or isinstance(fn, dist.Unit) or value.requires_grad:
             return

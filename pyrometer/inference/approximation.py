@@ -41,9 +41,10 @@ class Approximation(Posterior):
         with (
             replace(context, seed=context.seed + stream).isolated(),
             pyro.get_param_store().scope(self.store),
+            self.objective.borrowed(self.vector),
+            torch.no_grad(),
         ):
-            with self.objective.borrowed(self.vector), torch.no_grad():
-                yield
+            yield
 
     def sample(self, one: Callable[[], dict[str, Tensor]], count: int, stream: int) -> dict[str, Tensor]:
         """`count` results of `one`, on the engine."""

@@ -55,7 +55,7 @@ class Auto:
         if space.found.params:
             first = "gumbel" if space.enumeration_fault() or not space.size else "normal"
             return [SVI(guide, tolerance=0.08) for guide in (first, "full_rank", "flow")]
-        if not space.size:
+        if not space.size and space.discrete:
             return [Exact(), Gibbs()]
         if space.enumeration_fault():
             return [Gibbs()]

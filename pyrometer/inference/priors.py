@@ -1,6 +1,7 @@
 """`priors={site: distribution}`: the user's priors in place of a model's own."""
 
 from collections.abc import Callable, Mapping
+from copy import copy
 from typing import Any
 
 import pyro.distributions as dist
@@ -11,7 +12,7 @@ from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 
 from pyrometer.errors import InputError, unknown
-from pyrometer.guides.survey import innermost, is_discrete
+from pyrometer.guides.survey import innermost, is_discrete, own_device, own_dtype
 
 
 class WithPriors:
@@ -77,4 +78,15 @@ def _shaped_like(own: Any, prior: Any, name: str) -> Any:
             raise InputError(
                 f"The prior for {name!r} allows values that the model does not: it needs {innermost(own.support)}."
             )
-    return prior.expand(shape).to_event(spare)
+    return _cast(prior, own_dtype(own), own_device(own)).expand(shape).to_event(spare)
+
+
+def _cast(holder: Any, dtype: torch.dtype, device: torch.device) -> Any:
+    """A copy of a distribution in the model's precision and place: one written with plain numbers is float32."""
+    if isinstance(holder, torch.Tensor):
+        return holder.to(device, dtype) if holder.is_floating_point() else holder.to(device)
+    if not isinstance(holder, torch.distributions.Distribution):
+        return holder
+    cast = copy(holder)
+    vars(cast).update({name: _cast(value, dtype, device) for name, value in vars(holder).items()})
+    return cast

@@ -14,11 +14,12 @@ def run(problem: Problem, method: Method, context: Context) -> Fit:
     method = scenario.adapt(method) if scenario else method
     with context.isolated():
         outcome = method.run(problem, context)
-        diagnostics = outcome.diagnostics
+        posterior, diagnostics = outcome.posterior, outcome.diagnostics
         if scenario:
-            diagnostics += scenario.review(outcome.posterior)
+            posterior = scenario.aligned(posterior)
+            diagnostics += scenario.review(posterior)
     return Fit(
-        outcome.posterior,
+        posterior,
         diagnostics,
         outcome.method or method,
         scenario,

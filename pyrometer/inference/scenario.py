@@ -79,6 +79,10 @@ class Scenario(Protocol):
         """
         return draws
 
+    def aligned(self, posterior: Posterior) -> Posterior:
+        """The posterior that users see, such as one whose components are in the same order in every draw."""
+        return posterior
+
     def review(self, posterior: Posterior) -> Diagnostics:
         """The scenario's own findings on any method's fit, such as collinear columns."""
         return Diagnostics()

@@ -12,6 +12,8 @@ from pyrometer.inference.target import Target
 Slope = Callable[[Tensor], tuple[Tensor, Tensor]]
 _DENSE_UP_TO = 600
 _MEMORY = 16
+_SHARPNESS = 10
+_MOST_MODES = 8
 _MINOR = 7.0  # a mode this many nats below the heaviest holds under a thousandth of the mass
 
 
@@ -82,7 +84,7 @@ def find_frames(target: Target) -> list[Frame]:
     # Centred, a hierarchical model's density grows without bound as its scale shrinks. Non-centred it does not.
     elements = len(target.hierarchical)
     target.centre(torch.zeros(elements, dtype=torch.float64, device=target.space.device))
-    starts = target.starts(8).position
+    starts = target.starts(32 if target.size <= 50 and target.work < 1e5 else 8).position
     positions, values, scales = maximise(slope, starts, iterations=300, tolerance=1e-3 * target.size**0.5)
     order = values.nan_to_num(-torch.inf).argsort(descending=True)
     peaks = _peaks(slope, positions[order], values[order], scales[order])
@@ -90,13 +92,35 @@ def find_frames(target: Target) -> list[Frame]:
     if elements:
         scales[:, target.hierarchical] *= found.log_scale.exp()[order.argsort()]
         found = target.recentred(found, torch.ones(elements, dtype=torch.float64, device=starts.device))
-    frames = [_fitted(slope, found.position[peak], scales[order[peak]]) for peak in peaks]
+    frames = []
+    for peak in peaks:
+        frame = _fitted(slope, found.position[peak], scales[order[peak]])
+        if not elements and any(_within(frame, found.position[other]) for other in peaks if other != peak):
+            frame = _local(slope, found.position[peak], scales[order[peak]])  # it has spread over a valley
+        frames.append(frame)
     kept: list[Frame] = []
     for frame in sorted(frames, key=lambda frame: -frame.elbo):
-        apart = all(other.inverse()(frame.loc).norm() > 2 + target.size**0.5 / 2 for other in kept)
-        if not kept or (apart and frame.elbo > kept[0].elbo - _MINOR):
+        if not kept or (
+            frame.elbo > kept[0].elbo - _MINOR and not any(_within(other, frame.loc) for other in kept)
+        ):
             kept.append(frame)
     return kept
+
+
+def _within(frame: Frame, position: Tensor) -> bool:
+    return bool(frame.inverse()(position).norm() < 2 + len(position) ** 0.5 / 2)
+
+
+def _local(slope: Slope, loc: Tensor, scale: Tensor) -> Frame:
+    """A fit to the top of one mode alone, made on the density raised to a power."""
+
+    def sharpened(position: Tensor) -> tuple[Tensor, Tensor]:
+        values, gradients = slope(position)
+        return _SHARPNESS * values, _SHARPNESS * gradients
+
+    top = _fitted(sharpened, loc, scale)
+    frame = Frame(top.loc, top.factor * _SHARPNESS**0.5)
+    return replace(frame, elbo=(slope(top.loc[None])[0][0] - len(loc) / 2 + frame.log_det()).item())
 
 
 def _peaks(slope: Slope, positions: Tensor, values: Tensor, scales: Tensor) -> list[int]:
@@ -109,7 +133,7 @@ def _peaks(slope: Slope, positions: Tensor, values: Tensor, scales: Tensor) -> l
             not slope(line)[0].min() > values[index] - 0.3 for line in lines
         ):
             peaks.append(index)
-    return peaks
+    return peaks[:_MOST_MODES]
 
 
 def _fitted(slope: Slope, loc: Tensor, scale: Tensor) -> Frame:

@@ -18,7 +18,7 @@ from pyrometer.inference.problem import Problem
 
 _LARGEST_DETERMINISTIC = 50_000  # elements; 4,000 draws of that many take 1.6 GB
 _FIXED_PARAMS = "The model's pyro.params were held at their initial values. Only a guide learns them."
-_REACH = (1, 1, 1, 4, 1, 2, 7, 12)
+_REACH = (1, 1, 4, 4, 1, 1, 12, 12)
 _PLAIN_WORK = 2_000_000  # what a run of a small model in plain Pyro costs, in compiled operations a chain
 
 
@@ -121,7 +121,7 @@ class Target:
     def starts(self, chains: int) -> Bundle:
         """Evaluations at spread-out points where the density and its gradient are finite.
 
-        Most lie within 2 of the priors' centres. In a small model some go much further along unbounded sites, so
+        They come in mirrored pairs, within 2 of the priors' centres. In a small model some go much further along unbounded sites, so
         that a distant mode has a chance to show itself.
         """
         unbounded = self.space.flat(lambda latent: torch.tensor(latent.unbounded, device=self.space.device))
@@ -131,9 +131,8 @@ class Target:
         spread = self.space.flat(lambda latent: latent.spread)
 
         def scattered(reach: Tensor | float) -> Tensor:
-            return centre + reach * spread * (
-                2 * torch.rand(chains, self.size, dtype=torch.float64, device=centre.device) - 1
-            )
+            half = 2 * torch.rand((chains + 1) // 2, self.size, dtype=torch.float64, device=centre.device) - 1
+            return centre + reach * spread * torch.stack([half, -half], 1).flatten(0, 1)[:chains]
 
         position = scattered(width)
         for attempt in range(60):

@@ -60,8 +60,8 @@ def judge(
         if target is not None:
             frames = frames or find_frames(target)
             found += _review_modes(problem, target, frames, flat)
-        own = identified(problem, sites)
         if weights is not None:
+            own = identified(problem, sites)
             ess = 1 / np.square(weights).sum()
             table = agreement(own, own, weights) if tail["k_hat"] < 0.7 else None
             if (

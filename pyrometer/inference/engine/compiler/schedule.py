@@ -95,6 +95,7 @@ def allocate(loops: Sequence[Loop], outside: set[Buffer]) -> tuple[dict[Buffer, 
     """An offset in the arena for each buffer that must be stored, and the arena's size, in vectors."""
     first: dict[Buffer, int] = {}
     last: dict[Buffer, int] = {}
+    written: dict[Buffer, View] = {}
     stored: set[Buffer] = set()
     for position, loop in enumerate(loops):
         for step in loop.steps:
@@ -102,10 +103,13 @@ def allocate(loops: Sequence[Loop], outside: set[Buffer]) -> tuple[dict[Buffer, 
                 if view.buffer in first or not _hands_over(step, view) or view.numel < view.buffer.size:
                     stored.add(view.buffer)
                 first.setdefault(view.buffer, position)
+                written[view.buffer] = view
                 last[view.buffer] = position
             for view in step.views():
                 if view.buffer in first:
                     last[view.buffer] = position
+                    if view != written[view.buffer]:
+                        stored.add(view.buffer)
     born, dead = defaultdict(list), defaultdict(list)
     for buffer, position in first.items():
         if buffer not in outside and (buffer in stored or last[buffer] > position):
