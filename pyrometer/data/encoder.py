@@ -88,7 +88,7 @@ class Category:
         spellings = dict(zip(self._keys(names[common_last]), names[common_last], strict=True))
         added = {key: i for i, key in enumerate(sorted(spellings), len(self.levels))}
         found[new] = [added[key] for key in self._keys(names[new])]
-        grown = replace(self, levels=[*self.levels, *map(spellings.get, added)])
+        grown = replace(self, levels=[*self.levels, *(spellings[key] for key in added)])
         vars(grown)["_positions"] = self._positions | added  # copying is far quicker than hashing again
         return grown, found[codes]
 

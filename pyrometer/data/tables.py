@@ -183,7 +183,7 @@ def _sheet_rows(sheet: Any) -> Iterator[Row]:
 
 
 def _cell_text(cell: object) -> str:
-    """12.5 becomes 125e-1: a true number says nothing of the decimal mark in those that were typed as text."""
+    """12.5 becomes 125e-1: a true number says nothing of the decimal mark in those typed as text."""
     if isinstance(cell, float) and math.isfinite(cell):
         sign, digits, exponent = Decimal(repr(cell)).as_tuple()
         return f"{'-' * sign}{''.join(map(str, digits))}e{exponent}"

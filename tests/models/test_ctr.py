@@ -77,7 +77,7 @@ def test_updates_match_one_fit_as_users_outgrow_the_joint_gaussian():
     fit = online(train[:1500])
     for start in range(1500, 15_000, 1500):
         fit = fit.update(train[start : start + 1500])
-    assert set(fit.posterior.apart) == {"user.effect", "user:discount.effect"}
+    assert "too many levels in user.effect, user:discount.effect" in fit.diagnostics.problems[0]
     assert fit.evaluate(test).log_loss < online(train).evaluate(test).log_loss + 0.005
 
 

@@ -41,7 +41,7 @@ class Online(Method):
 
 
 def review_gaussian(prior: Prior) -> Diagnostics:
-    """Whether there are rows enough for a Gaussian to stand for the posterior."""
+    """Whether one Gaussian can stand for the posterior: there are rows enough, and it holds all the weights."""
     evidence, (precision, _) = prior.evidence, prior.joint()
     freedom = 1 - precision * np.diag(prior.posterior()[1])
     pooled = {
@@ -50,16 +50,20 @@ def review_gaussian(prior: Prior) -> Diagnostics:
     used = float(
         sum(freedom[part].sum() for site, part in slices(evidence.joint).items() if site not in pooled)
     )
-    notes = ["This is a Gaussian posterior built batch by batch. It was not checked against a sampler."]
-    if evidence.apart:
-        notes.append(
-            "With many levels, the slope of a column that is constant within each level is too certain, "
-            "and so are the levels' own effects where they are crossed. Predictions are little affected."
+    note = "This is a Gaussian posterior built batch by batch. It was not checked against a sampler."
+    return (
+        Diagnostics(notes=(note,), figures={"effective_weights": used})
+        + check(
+            evidence.rows >= ROWS_A_WEIGHT * used,
+            f"There are too few rows to trust a Gaussian: the equal of {evidence.rows:.0f}, "
+            f"for {used:.0f} effective weights. Fit all the rows with nuts.",
         )
-    return Diagnostics(notes=tuple(notes), figures={"effective_weights": used}) + check(
-        evidence.rows >= ROWS_A_WEIGHT * used,
-        f"There are too few rows to trust a Gaussian: the equal of {evidence.rows:.0f}, "
-        f"for {used:.0f} effective weights. Fit all the rows with nuts.",
+        + check(
+            not evidence.apart,
+            f"There are too many levels in {', '.join(evidence.apart)} to track jointly, so the sds of weights "
+            "and scales may be too small. Predictions are little affected, as evaluate on new rows will show. "
+            "To read the weights, fit a sample of the levels with nuts.",
+        )
     )
 
 

@@ -34,6 +34,7 @@ from pyrometer.models.regression.online import Online, review_gaussian, too_long
 FEWEST_ROWS = 3
 MOST_NUMBERS = 2000
 PILOT_ROWS = 100_000  # a longer table has its terms chosen on a sample, and is fitted online by default
+MOST_SAMPLED = 20_000  # weights, beyond which a sampler's draws take gigabytes and online is the default
 MOST_CELLS = 250_000_000  # in the Pyro model's matrices: 2 GB
 _BATCH_ROWS = 200_000
 _BATCH_CELLS = 20_000_000
@@ -140,7 +141,7 @@ class Regression(Scenario):
         return problem
 
     def default_method(self) -> Method | None:
-        return Online() if self.long else None
+        return Online() if self.long or sum(self.layout.sizes.values()) > MOST_SAMPLED else None
 
     def identified(self, draws: Sites) -> Sites:
         """Slopes and effects under their columns' names, in place of the sites that they are made from."""
