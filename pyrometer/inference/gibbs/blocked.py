@@ -22,6 +22,7 @@ from pyrometer.inference.posterior import Sites
 from pyrometer.inference.sampler import Chains, Plan, Record
 
 EXPLORING_SWEEPS = 40
+STRONG = 50  # a factor whose weights differ by more than this ratio holds its variables together
 
 
 @dataclass(frozen=True)
@@ -112,9 +113,12 @@ class BlockedChains(Chains):
         return _Block(order, free, [p for p in near if not free.isdisjoint(self.factors[p].scope)])
 
     def _cover(self, largest: int) -> list[_Block]:
-        """One block of all that fits, then one grown around each factor that no block yet holds whole."""
+        """One block of all that fits, then one grown around each strong factor and variable left out."""
         blocks = [self._block(list(range(self.terms.width)), largest)]
-        wanted = [factor.scope for factor in sorted(self.factors, key=lambda factor: factor.table.min())]
+        strong = [
+            factor for factor in self.factors if factor.table.min() < factor.table.max() - np.log(STRONG)
+        ]
+        wanted = [factor.scope for factor in sorted(strong, key=lambda factor: factor.table.min())]
         for scope in wanted + [(variable,) for variable in range(self.terms.width)]:
             if not any(block.free.issuperset(scope) for block in blocks):
                 block = self._block(list(scope), largest)

@@ -37,6 +37,7 @@ class FaultDiagnosis(Scenario):
     """
 
     name: ClassVar[str] = "fault_diagnosis"
+    compared: ClassVar[tuple[str, ...]] = ("exact", "gibbs")
     evidence: Mapping[str, str] | None = None
     faults: Sequence[str] = ()
     cases: str | None = None

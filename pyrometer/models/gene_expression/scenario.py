@@ -40,6 +40,7 @@ class GeneExpression(Scenario):
     """
 
     name: ClassVar[str] = "gene_expression"
+    compared: ClassVar[tuple[str, ...]] = ("normal", "gibbs")
     target: str = "y"
     ignore: Sequence[str] = ()
     categorical: Sequence[str] = ()

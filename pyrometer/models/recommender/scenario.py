@@ -55,6 +55,7 @@ class Recommender(Scenario):
     """
 
     name: ClassVar[str] = "recommender"
+    compared: ClassVar[tuple[str, ...]] = ("normal", "gibbs")
     user: str | None = None
     item: str | None = None
     target: str | None = None
