@@ -103,12 +103,13 @@ def stream():
         ("pooled", {"ignore": ["userId", "movieId", "timestamp"]}),
         ("user and item", personal),
     ):
-        fit, losses = default_fit("ctr", first, **options), []
+        fit, losses = online_fit(first, **options), []
         for batch in batches:
             losses.append(fit.evaluate(batch).log_loss)
             fit = fit.update(batch)
         print(f"{title}: log loss {np.mean(losses):.4f} ahead, {fit.evaluate(test).log_loss:.4f} on test")
     whole, seconds = timed(default_fit, "ctr", train, **personal)
+    print(f"one fit (online): {online_fit(train, **personal).evaluate(test).log_loss:.4f} on test")
     print(f"one fit ({whole.method.name}, {seconds:.0f} s): {whole.evaluate(test).log_loss:.4f} on test")
 
 

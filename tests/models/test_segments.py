@@ -15,7 +15,7 @@ def test_memberships_are_near_the_truth_and_agree_with_the_discrete_draws():
     predicted = fit.predict(customers)
     assert (predicted["mean"] < 0.9).mean() >= 0.25
     assert np.abs(predicted.segment_1 - joint[:, 1] / joint.sum(1)).mean() < 0.06
-    assert np.abs(predicted.segment_1 - fit.scenario.sorted(fit.draws)["segment"].mean((0, 1))).mean() < 0.01
+    assert np.abs(predicted.segment_1 - fit.draws["segment"].mean((0, 1))).mean() < 0.01
     np.testing.assert_allclose(fit.scenario.profiles(fit.posterior)[CENTRES.columns], CENTRES, atol=3)
     new = simulate(1)
     assert fit.evaluate(new).elpd == pytest.approx(

@@ -13,7 +13,7 @@ from pyrometer.data.records import stored
 from pyrometer.errors import InputError, Unsupported
 from pyrometer.inference.fit import Fit
 from pyrometer.inference.method import Context, Method, Outcome
-from pyrometer.inference.posterior import Posterior, Sites
+from pyrometer.inference.posterior import Draws, Posterior, Sites
 from pyrometer.inference.problem import Problem
 from pyrometer.models.ctr.model import segmented
 from pyrometer.models.ctr.simulate import simulate
@@ -58,6 +58,9 @@ class ClickThrough(YesNoRegression):
     def default_method(self) -> Method | None:
         return None if self.segments else super().default_method()
 
+    def aligned(self, posterior: Posterior) -> Posterior:
+        return Draws(self._sorted(posterior.draws())) if self.segments else posterior
+
     def identified(self, draws: Sites) -> Sites:
         named = super().identified(self._sorted(draws) if self.segments else draws)
         return {site: values for site, values in named.items() if site != "segment"}
@@ -67,7 +70,7 @@ class ClickThrough(YesNoRegression):
         if not self.segments:
             raise Unsupported("This fit has no segments. Fit it with segments=2 or more.")
         users = self.layout.encoder.categories[self._user_column()]
-        labels = self._sorted(posterior.draws())["segment"]
+        labels = posterior.draws()["segment"]
         return memberships(labels, self.segments, pd.Index(users.levels, name=users.name))
 
     def update(self, fit: Fit, data: Data, context: Context) -> Fit:

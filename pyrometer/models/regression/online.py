@@ -41,7 +41,7 @@ class Online(Method):
 
 
 def review_gaussian(prior: Prior) -> Diagnostics:
-    """Whether one Gaussian can stand for the posterior: there are rows enough, and it holds all the weights."""
+    """Whether there are rows enough for a Gaussian to stand for the posterior, and one holds every weight."""
     evidence, (precision, _) = prior.evidence, prior.joint()
     freedom = 1 - precision * np.diag(prior.posterior()[1])
     pooled = {
@@ -60,8 +60,8 @@ def review_gaussian(prior: Prior) -> Diagnostics:
         )
         + check(
             not evidence.apart,
-            f"There are too many levels in {', '.join(evidence.apart)} to track jointly, so the sds of weights "
-            "and scales may be too small. Predictions are little affected, as evaluate on new rows will show. "
+            f"There are too many levels in {', '.join(evidence.apart)} to track jointly, so the sds of "
+            "weights and scales may be too small. Predictions are little affected: see evaluate on new rows. "
             "To read the weights, fit a sample of the levels with nuts.",
         )
     )

@@ -23,7 +23,6 @@ from pyrometer.inference.scenario import Baseline, Scenario
 from pyrometer.models.segments.labels import relabelled
 from pyrometer.models.segments.model import mixture
 from pyrometer.models.segments.simulate import simulate
-from pyrometer.models.summaries import once
 
 MOST_LEVELS = 50
 _FINEST_GRAIN = 0.02  # in sds
@@ -92,12 +91,12 @@ class Segments(Scenario):
             replace(self, encoder=encoder, grain=grain), data, mixture, *tensors, answers, self.segments
         )
 
-    def sorted(self, draws: Sites) -> Sites:
-        """`draws` with the segments numbered alike in every draw, and as `predict` numbers them."""
-        return relabelled(draws, draws["means"], self._sites())
+    def aligned(self, posterior: Posterior) -> Posterior:
+        draws = posterior.draws()
+        return Draws(relabelled(draws, draws["means"], self._sites()))
 
     def identified(self, draws: Sites) -> Sites:
-        return self.sorted({site: draws[site] for site in self._sites()})
+        return relabelled({site: draws[site] for site in self._sites()}, draws["means"], self._sites())
 
     def review(self, posterior: Posterior) -> Diagnostics:
         return Diagnostics(notes=self.encoder.notes())
@@ -157,11 +156,7 @@ class Segments(Scenario):
         return ["shares", "means", "spreads", *(f"{each.name}.tastes" for each in self.encoder.categories)]
 
     def _draws(self, posterior: Posterior) -> Sites:
-        def pooled() -> Sites:
-            draws = Draws(self.identified(posterior.draws()))
-            return {site: draws.pooled(site, _DRAWS) for site in self._sites()}
-
-        return once(posterior, "segments", pooled)
+        return {site: posterior.pooled(site, _DRAWS) for site in self._sites()}
 
     def _log_joints(self, posterior: Posterior, data: pd.DataFrame) -> Iterator[np.ndarray]:
         draws, rows = self._draws(posterior), self.encoder.encode(data)
