@@ -16,7 +16,7 @@ from pyrometer.data.records import stored
 from pyrometer.inference.posterior import Posterior, Sites
 from pyrometer.models.regression.evidence import Prior
 from pyrometer.models.regression.layout import Effect, Layout, slices
-from pyrometer.models.regression.summaries import once
+from pyrometer.models.summaries import once
 
 _DRAWS = 4000
 _MOST_VALUES = 20_000_000  # in `draws`, which are fewer where there are very many levels
