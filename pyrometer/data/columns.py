@@ -174,7 +174,7 @@ def kind_of(values: pd.Series) -> Kind:
 def _distinct(values: pd.Series) -> tuple[np.ndarray, list[str]]:
     """Each row's position among the column's distinct texts, of which the last is "" for an empty cell."""
     try:
-        codes, distinct = pd.factorize(values.array)
+        codes, distinct = values.array.factorize()
     except (TypeError, NotImplementedError) as error:
         raise InputError(f"Column {values.name!r} holds lists or records. Give one value a cell.") from error
     return codes, [*map(_text, distinct.tolist()), ""]
