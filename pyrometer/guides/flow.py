@@ -26,6 +26,7 @@ class Flow(Guide):
     """
 
     largest = 1000
+    multimodal = True
 
     def __init__(self, model: Callable[..., Any], hidden: int = 32) -> None:
         super().__init__(model)
@@ -33,6 +34,7 @@ class Flow(Guide):
 
     def build(self, frames: Sequence[Frame]) -> None:
         size = self.space.size
+        self.particles = 64 if size <= 2 else 8
         self.gaussian = Gaussian(_covering(frames), correlated=size <= 100)
         spline: dict[str, Any] = {
             "univariate": MonotonicRQSTransform,

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from pyro import poutine
 from pyro.distributions import Delta
-from pyro.infer.autoguide import init_to_value
+from pyro.infer.autoguide import AutoNormalizingFlow, init_to_value
 from torch import Tensor
 
 from pyrometer.errors import InputError, Unsupported
@@ -33,9 +33,11 @@ class Foreign(Guide):
     @property
     def wants_start(self) -> bool:
         guide = self.given[0]
-        return isinstance(guide, type) and "init_loc_fn" in set(signature(guide).parameters) - set(
-            self.options
-        )
+        if not isinstance(guide, type) or issubclass(
+            guide, AutoNormalizingFlow
+        ):  # flows accept a start, and ignore it
+            return False
+        return "init_loc_fn" in set(signature(guide).parameters) - set(self.options)
 
     def require(self, space: Space) -> None:
         moving = [name for name, latent in space.latents.items() if latent.transform is None]

@@ -142,12 +142,15 @@ class Gumbel(Normal):
         }
         if self.estimator == "score":
             return scored(lambda: self._particle(flat, tables, step)) - log_q
-        log_q = log_q + sum(scale * (logits.exp() * logits).sum() for logits, scale in tables.values())
         temperature = self.hot * (self.cold / self.hot) ** (step.age / max(self.annealing, 1)).clamp(max=1)
         weights = {
             name: (relaxed_log_weights(logits, temperature) if self.estimator == "relaxed" else logits).exp()
             for name, (logits, _) in tables.items()
         }
+        # The same weights average log q, so at the optimum the relaxation brings neither bias nor noise.
+        log_q = log_q + sum(
+            scale * (weights[n] * logits.detach()).sum() for n, (logits, scale) in tables.items()
+        )
         if not self.tabled:
             given = {name: self.choices[name].value(each) for name, each in weights.items()}
             return self._relaxed_density(Placed(self.space, flat, given=given), step) - log_q

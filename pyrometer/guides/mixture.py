@@ -28,6 +28,8 @@ class Mixture(Guide):
     Left out, `components` is 4, or 8 if more than 4 modes were found.
     """
 
+    multimodal = True
+
     def __init__(self, model: Callable[..., Any], components: int | None = None) -> None:
         super().__init__(model)
         if components is not None and components < 1:

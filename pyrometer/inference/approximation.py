@@ -21,7 +21,10 @@ TERMS, FLAT = " terms", " flat"  # keys that no site is likely to have
 
 
 class Approximation(Posterior):
-    """Draws are made on first use: 4,000 of them, or for a large model as many as make ten million numbers."""
+    """Draws are made on first use: 4,000 of them, or 16,000 of up to three numbers.
+
+    A large model gets as many as make ten million numbers, and at least 100.
+    """
 
     def __init__(self, objective: Objective, vector: Tensor) -> None:
         self.objective, self.vector, self.guide = objective, vector, objective.guide
@@ -29,7 +32,9 @@ class Approximation(Posterior):
         self.wanted, self.notes = kept_sites(self.space)
         size = self.space.size + sum(site["value"].numel() for site in self.space.discrete.values())
         size += sum(self.space.found.deterministic[name].numel() for name in self.wanted)
-        self.count = int(np.clip(_MOST_VALUES // max(size, 1), _FEWEST_DRAWS, _DRAWS))
+        self.count = int(
+            np.clip(_MOST_VALUES // max(size, 1), _FEWEST_DRAWS, _DRAWS * (4 if size <= 3 else 1))
+        )
         self._draws: Sites | None = None
         with self.active():
             self.params = {name: pyro.param(name).numpy(force=True).copy() for name in objective.named}
@@ -52,7 +57,7 @@ class Approximation(Posterior):
         with self.active(stream):
             numbers = torch.zeros(count, 1, device=self.space.device)
             return in_blocks(
-                Batched(lambda _: one(), engine or self.objective.context.engine),
+                Batched(lambda _: one(), engine or self.objective.context.for_checks().engine),
                 numbers,
                 _MOST_VALUES // self.count,
             )

@@ -7,6 +7,7 @@ from typing import Literal, Protocol
 
 import pyro
 import torch
+from pyro.poutine import runtime
 from tqdm.auto import tqdm
 
 from pyrometer.diagnostics.findings import Diagnostics
@@ -36,11 +37,19 @@ class Context:
 
     @contextmanager
     def isolated(self) -> Iterator[None]:
-        """A seeded generator and an empty parameter store, with the user's own put back afterwards."""
+        """A seeded generator, an empty parameter store and no handlers, with the user's put back afterwards."""
         gpus = [self.device] if self.device.type == "cuda" else []
         with torch.random.fork_rng(gpus), pyro.get_param_store().scope(), pyro.validation_enabled(False):
             torch.manual_seed(self.seed)
-            yield
+            # Ctrl-C inside a handler can leave Pyro's two stacks in disorder.
+            stacks = (runtime._PYRO_STACK, runtime._DIM_ALLOCATOR._stack)
+            before = [list(stack) for stack in stacks]
+            try:
+                for stack in stacks:
+                    stack.clear()
+                yield
+            finally:
+                stacks[0][:], stacks[1][:] = before
 
 
 @dataclass(frozen=True)

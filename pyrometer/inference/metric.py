@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-_DENSE_UP_TO = 600
+DENSE_UP_TO = 600
 _RANK = 40
 
 
@@ -77,7 +77,7 @@ Metric = Dense | LowRank
 
 def diagonal(scale: Tensor) -> Metric:
     """A metric with these scales, of the kind that suits their number."""
-    if len(scale) <= _DENSE_UP_TO:
+    if len(scale) <= DENSE_UP_TO:
         return Dense(scale.diag())
     return LowRank(scale, scale.new_zeros(len(scale), _RANK), scale.new_ones(_RANK))
 

@@ -12,17 +12,19 @@ from pyrometer.diagnostics.hamiltonian import MOST_DIVERGENT, review_energy
 from pyrometer.errors import InputError
 from pyrometer.inference.engine import Bundle
 from pyrometer.inference.method import Context
-from pyrometer.inference.metric import Metric
+from pyrometer.inference.metric import DENSE_UP_TO, Metric
 from pyrometer.inference.posterior import Sites
 from pyrometer.inference.problem import Problem
 from pyrometer.inference.pyro_own import PyroChains
 from pyrometer.inference.sampler import Chains, Plan, Record, Sampler
+from pyrometer.inference.search import searched_start
 from pyrometer.inference.target import Target, space_of
 from pyrometer.inference.trajectory import Transition
 from pyrometer.inference.warmup import Warmup
 
 BUDGET = 2e12  # operations, over all chains: about four minutes on two cores
 CALL_WORK = 20_000  # what the Python around one leapfrog step costs, in operations a chain
+_WORTH_A_SEARCH = 50_000  # operations a gradient; below it, a longer warm-up is cheaper than an optimiser
 _ACCEPTANCES = (0.8, 0.93, 0.99)
 
 
@@ -57,7 +59,14 @@ class NUTS(Sampler):
         if own:
             warmup = 400 if self.warmup is None else self.warmup
             return PyroChains(target, self.chains or 2, warmup, self.target_accept or 0.8, self.max_depth)
-        return NutsChains(self, target, target.spread_chains(self.chains))
+        state = target.spread_chains(self.chains)
+        if (
+            target.evaluate.tier == "compiled"
+            and target.work > _WORTH_A_SEARCH
+            and target.size <= DENSE_UP_TO
+        ):
+            return NutsChains(self, target, *searched_start(target, len(state.log_density)))
+        return NutsChains(self, target, state)
 
 
 class NutsChains(Chains):

@@ -95,7 +95,7 @@ class Objective:
         self.layout, self.own = Layout.of(self.leaves), sum(leaf.numel() for leaf in own)
         self.initial = self.vector()
         self.estimate = Batched(self._estimate, context.engine)
-        self.numbers = self._numbered(particles or (1 if guide.is_point else 8))
+        self.numbers = self._numbered(particles or (1 if guide.is_point else guide.particles))
         self.each(self.initial, 0)
         if particles is None and self.estimate.tier == "plain":
             self.numbers = self._numbered(1 if guide.is_point or self.layout.size > 1000 else 2)

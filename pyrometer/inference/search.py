@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from pyrometer.guides.frame import Frame
+from pyrometer.inference.engine import Bundle
+from pyrometer.inference.metric import DENSE_UP_TO, Dense, Metric, diagonal
 from pyrometer.inference.target import Target
 
 Slope = Callable[[Tensor], tuple[Tensor, Tensor]]
-_DENSE_UP_TO = 600
 _MEMORY = 16
 _SHARPNESS = 10
 _MOST_MODES = 8
@@ -26,12 +27,12 @@ def maximise(
     Lemaréchal (1989), which copes with latents whose scales differ by many orders.
     """
     value, gradient = slope(position)
-    moves = position.new_zeros(len(position), _MEMORY, position.shape[1])
+    moves = position.new_zeros(len(position), min(_MEMORY, position.shape[1] + 2), position.shape[1])
     bends = moves.clone()
-    diagonal = (1 / gradient.abs().clamp(min=1)).nan_to_num(1)
+    scaling = (1 / gradient.abs().clamp(min=1)).nan_to_num(1)
     length, calm = torch.ones_like(value), torch.zeros_like(value)
     for _ in range(iterations):
-        direction = _newton_direction(moves, bends, diagonal, gradient)
+        direction = _newton_direction(moves, bends, scaling, gradient)
         promise = (direction * gradient).sum(1)
         trial = position + length[:, None] * direction
         new_value, new_gradient = slope(trial)
@@ -47,9 +48,9 @@ def maximise(
             torch.where(curved[..., None], torch.cat([old[:, 1:], new[:, None]], 1), old)
             for old, new in ((moves, move), (bends, bend))
         )
-        a, c = (diagonal * bend * bend).sum(1, keepdim=True), (move * move / diagonal).sum(1, keepdim=True)
-        updated = overlap / (a / diagonal + bend * bend - a * (move / diagonal) ** 2 / c)
-        diagonal = torch.where(curved & (updated > 0) & updated.isfinite(), updated, diagonal)
+        a, c = (scaling * bend * bend).sum(1, keepdim=True), (move * move / scaling).sum(1, keepdim=True)
+        updated = overlap / (a / scaling + bend * bend - a * (move / scaling) ** 2 / c)
+        scaling = torch.where(curved & (updated > 0) & updated.isfinite(), updated, scaling)
         calm = torch.where(~(promise > tolerance) | (length < 1e-12), calm + 1, 0)
         position, gradient = (
             torch.where(better[:, None], trial, position),
@@ -59,22 +60,27 @@ def maximise(
         length = torch.where(
             curved[:, 0], (4 * length).clamp(max=1), torch.where(better, 3 * length, length / 5)
         )
-        if (calm >= 3).all():
+        if (calm >= 3).sum() >= len(calm) - len(calm) // 16:  # among many restarts, a few always crawl
             break
-    return position, value, diagonal.sqrt()
+    return position, value, scaling.sqrt()
 
 
-def _newton_direction(moves: Tensor, bends: Tensor, diagonal: Tensor, gradient: Tensor) -> Tensor:
+def _newton_direction(moves: Tensor, bends: Tensor, scaling: Tensor, gradient: Tensor) -> Tensor:
     overlaps = moves @ bends.mT
     own = overlaps.diagonal(dim1=1, dim2=2)
     upper = overlaps.triu() + (own == 0).double().diag_embed()
     first = torch.linalg.solve_triangular(upper, moves @ gradient[..., None], upper=True)
-    rest = diagonal[..., None] * (gradient[..., None] - bends.mT @ first)
+    rest = scaling[..., None] * (gradient[..., None] - bends.mT @ first)
     second = torch.linalg.solve_triangular(upper.mT, own[..., None] * first - bends @ rest, upper=False)
     return (rest + moves.mT @ second)[..., 0]
 
 
-def find_frames(target: Target) -> list[Frame]:
+def is_tiny(target: Target) -> bool:
+    """Whether hundreds of restarts cost little, and could cover its space."""
+    return target.size <= 20 and target.work < 30_000
+
+
+def find_frames(target: Target, thorough: bool = False) -> list[Frame]:
     """A Gaussian for each distinct mode that matters, the heaviest first, in centred coordinates."""
 
     def slope(position: Tensor) -> tuple[Tensor, Tensor]:
@@ -84,10 +90,10 @@ def find_frames(target: Target) -> list[Frame]:
     # Centred, a hierarchical model's density grows without bound as its scale shrinks. Non-centred it does not.
     elements = len(target.hierarchical)
     target.centre(torch.zeros(elements, dtype=torch.float64, device=target.space.device))
-    starts = target.starts(32 if target.size <= 50 and target.work < 1e5 else 8).position
+    starts = target.starts((256 if thorough else 16) if is_tiny(target) else 8).position
     positions, values, scales = maximise(slope, starts, iterations=300, tolerance=1e-3 * target.size**0.5)
     order = values.nan_to_num(-torch.inf).argsort(descending=True)
-    peaks = _peaks(slope, positions[order], values[order], scales[order])
+    peaks = _peaks(slope, positions[order], values[order])
     found = target(positions[order])
     if elements:
         scales[:, target.hierarchical] *= found.log_scale.exp()[order.argsort()]
@@ -107,6 +113,19 @@ def find_frames(target: Target) -> list[Frame]:
     return kept
 
 
+def metric_of(frame: Frame) -> Metric:
+    return Dense(frame.factor) if frame.dense else diagonal(frame.factor)
+
+
+def searched_start(target: Target, chains: int) -> tuple[Bundle, Metric]:
+    """Chains shared out among the modes that restarts reach, and a metric fitted to the heaviest."""
+    frames = find_frames(target, thorough=True)
+    noise = torch.randn(chains, target.size, dtype=torch.float64, device=target.space.device)
+    state = target(torch.stack([frames[chain % len(frames)](each) for chain, each in enumerate(noise)]))
+    usable = state.log_density.isfinite().all() and state.gradient.isfinite().all()
+    return state if usable else target.starts(chains), metric_of(frames[0])
+
+
 def _within(frame: Frame, position: Tensor) -> bool:
     return bool(frame.inverse()(position).norm() < 2 + len(position) ** 0.5 / 2)
 
@@ -123,17 +142,17 @@ def _local(slope: Slope, loc: Tensor, scale: Tensor) -> Frame:
     return replace(frame, elbo=(slope(top.loc[None])[0][0] - len(loc) / 2 + frame.log_det()).item())
 
 
-def _peaks(slope: Slope, positions: Tensor, values: Tensor, scales: Tensor) -> list[int]:
+def _peaks(slope: Slope, positions: Tensor, values: Tensor) -> list[int]:
     """Among end points sorted by height, those with a valley between them and each higher one."""
-    peaks, size = [0], positions.shape[1]
+    size, peaks = positions.shape[1], [0]
     shares = torch.linspace(0.1, 0.9, 8, dtype=torch.float64, device=positions.device)[:, None]
-    for index in range(1, len(positions) if size <= _DENSE_UP_TO else 0):
-        lines = (torch.lerp(positions[index], positions[peak], shares) for peak in peaks)
-        if values[index] > values[0] - 25 - 2 * size and all(
-            not slope(line)[0].min() > values[index] - 0.3 for line in lines
-        ):
-            peaks.append(index)
-    return peaks[:_MOST_MODES]
+    left = (values > values[0] - 25 - 2 * size).nonzero()[1 : None if size <= DENSE_UP_TO else 1, 0]
+    while len(left) and len(peaks) < _MOST_MODES:
+        lines = torch.lerp(positions[left, None], positions[peaks[-1]], shares)
+        lowest = slope(lines.flatten(0, 1))[0].reshape(len(left), -1).amin(1)
+        left = left[~(lowest > values[left] - 0.3)]
+        peaks, left = peaks + left[:1].tolist(), left[1:]
+    return peaks
 
 
 def _fitted(slope: Slope, loc: Tensor, scale: Tensor) -> Frame:
@@ -142,7 +161,7 @@ def _fitted(slope: Slope, loc: Tensor, scale: Tensor) -> Frame:
     By Stein's lemma the mean Hessian is the regression of gradients on draws, so a Gaussian posterior is found
     in one step, however it is scaled. Past a size, only the diagonal's scales are fitted.
     """
-    size, dense = len(loc), len(loc) <= _DENSE_UP_TO
+    size, dense = len(loc), len(loc) <= DENSE_UP_TO
     half = torch.randn(
         4 * (max(size, 16) // 4 + 1) if dense else 8, size, dtype=torch.float64, device=loc.device
     )
@@ -166,7 +185,9 @@ def _fitted(slope: Slope, loc: Tensor, scale: Tensor) -> Frame:
         if dense:
             hessian = pulls.T @ noise / len(noise)
             curvatures, axes = torch.linalg.eigh(-(hessian + hessian.T) / 2)
-            curvatures = curvatures.abs().clamp(min=1e-6)
+            # A direction that is flat to rounding is improper, and widening it would never end.
+            flat = curvatures.abs() < 1e-13 * curvatures.abs().max()
+            curvatures = torch.where(flat, 1, curvatures.abs().clamp(min=1e-6))
             step = axes @ (pulls.mean(0) @ axes / curvatures)
             moved = Frame(frame(length * step), frame.factor @ (axes * curvatures ** (-length / 2)) @ axes.T)
         else:

@@ -15,14 +15,14 @@ from pyrometer.errors import InputError
 from pyrometer.guides.space import Placed
 from pyrometer.inference.engine import Batched, Bundle
 from pyrometer.inference.method import Context
-from pyrometer.inference.metric import Dense, Metric, diagonal
+from pyrometer.inference.metric import Dense, Metric
 from pyrometer.inference.metropolis import Move, Walk, WalkChains, accept
 from pyrometer.inference.nuts import BUDGET, CALL_WORK
 from pyrometer.inference.objective import Batches, BatchSize
 from pyrometer.inference.posterior import Sites
 from pyrometer.inference.problem import Problem
 from pyrometer.inference.sampler import Chains, Plan, Record, Sampler
-from pyrometer.inference.search import find_frames
+from pyrometer.inference.search import searched_start
 from pyrometer.inference.target import Point, Target, space_of
 
 _LONGEST_STEP = 0.5  # in posterior sds; beyond it, skew and heavy tails bring a visible bias
@@ -59,14 +59,8 @@ class SGLD(Sampler):
     def start(self, problem: Problem, context: Context) -> Chains:
         space = space_of(problem, context)
         target = Target(space, context, recentre=True)
-        count = len(target.spread_chains(self.chains).log_density)
-        frames = find_frames(target)
-        noise = torch.randn(count, target.size, dtype=torch.float64, device=space.device)
-        state = target(torch.stack([frames[chain % len(frames)](each) for chain, each in enumerate(noise)]))
-        metric = Dense(frames[0].factor) if frames[0].dense else diagonal(frames[0].factor)
-        if not state.log_density.isfinite().all():
-            state = target.starts(count)
-        if self.adjusted or frames[0].dense:
+        state, metric = searched_start(target, len(target.spread_chains(self.chains).log_density))
+        if self.adjusted or isinstance(metric, Dense):
             chains = WalkChains(
                 target,
                 _Adjusted(target, target.point),

@@ -96,7 +96,8 @@ class SVI:
             reusable = target if target and not space.found.params and not target.batches else None
             found += judge(self, problem, posterior, reusable, frames)
         engine = objective.estimate
-        return Outcome(posterior, found, engine.tier, engine.reason, posterior.params, perf_counter() - began)
+        tier = "pyro" if context.engine == "pyro" else engine.tier
+        return Outcome(posterior, found, tier, engine.reason, posterior.params, perf_counter() - began)
 
     def _guide(self, space: Space) -> Guide:
         guide = GUIDES[self.guide] if isinstance(self.guide, str) else self.guide
@@ -130,7 +131,7 @@ class SVI:
         target.starts(8)
         if target.evaluate.tier == "plain" and space.size > _SEARCHED_PLAIN:
             return target, []
-        return target, find_frames(target)
+        return target, find_frames(target, thorough=guide.multimodal)
 
 
 def _given_frame(space: Space, init: Mapping[str, Tensor], scale: float) -> Frame:

@@ -87,7 +87,7 @@ class Target:
         self.hierarchical = hierarchical.nonzero()[:, 0][: None if recentre and not space.discrete else 0]
         self.centring = Bundle.shared(torch.ones_like(hierarchical))
         self.evaluate = Batched(self._evaluate, context.engine)
-        self._sites = Batched(self._sites_at, context.engine)
+        self._sites = Batched(self._sites_at, context.for_checks().engine)
         self._wanted, self.notes = kept_sites(space)
         if space.found.params:
             self.notes += Diagnostics(notes=(_FIXED_PARAMS,))

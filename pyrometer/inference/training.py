@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -35,7 +36,11 @@ def train(method: SVI, objective: Objective, searched: bool) -> tuple[Tensor, Di
     guide, context, ranks = objective.guide, objective.context, Ranks(method.distributed)
     affordable = _BUDGET / max(objective.estimate.work * objective.numbers.flat.numel(), 1)
     most = method.steps or int(np.clip(affordable, 1000, _MOST_STEPS))
-    ascent = _resumed(method, objective) or _begun(method, objective, searched)
+    _reseed(objective, 0, 0)
+    fingerprint = (
+        objective(objective.initial, 0)[0] if method.checkpoint else 0.0
+    )  # of model, data, guide and seed
+    ascent = _resumed(method, fingerprint, objective) or _begun(method, objective, searched)
     climb = partial(climb_with_pyro, objective, ascent) if context.engine == "pyro" else None
     best, best_score, waited, finished = None, -np.inf, 0, True
     _score(method, objective, ascent.average)
@@ -58,9 +63,7 @@ def train(method: SVI, objective: Objective, searched: bool) -> tuple[Tensor, Di
             while ascent.halvings < 4 and len(ascent.history) >= most * (0.6 + 0.1 * ascent.halvings):
                 ascent.rate, ascent.halvings = ascent.rate / 2, ascent.halvings + 1
             if method.checkpoint and ranks.rank == 0:
-                write_archive(
-                    method.checkpoint, "checkpoint", {"ascent": ascent, "initial": objective.initial}
-                )
+                write_archive(method.checkpoint, "checkpoint", {"ascent": ascent, "fingerprint": fingerprint})
             score = _score(method, objective, ascent.average)
             if score is not None:
                 best, best_score, waited = (
@@ -71,7 +74,15 @@ def train(method: SVI, objective: Objective, searched: bool) -> tuple[Tensor, Di
     _reseed(objective, len(ascent.history), 0)
     vector = ascent.average if best is None else best
     variance = (
-        objective.each(vector, len(ascent.history), Bundle.of(objective.numbers.value.repeat(2)))[1:]
+        objective.each(
+            vector,
+            len(ascent.history),
+            Bundle.of(
+                objective.numbers.value.repeat(
+                    8 if objective.layout.size < 10_000 and objective.estimate.tier != "plain" else 2
+                )
+            ),
+        )[1:]
         .var(1)
         .mean()
     )
@@ -83,10 +94,10 @@ def train(method: SVI, objective: Objective, searched: bool) -> tuple[Tensor, Di
     return vector, found + stopped + (_review(ascent) if best is None else Diagnostics())
 
 
-def _reseed(objective: Objective, age: int, rank: int) -> None:
+def _reseed(objective: Objective, age: int, rank: int, mirrored: bool = False) -> None:
     """Each window has a stream of its own, so a resumed run repeats an unbroken one."""
     torch.manual_seed(int(np.random.SeedSequence([objective.context.seed, age, rank]).generate_state(1)[0]))
-    objective.estimate.forget_noise()
+    objective.estimate.forget_noise(mirrored)
     objective.batches.restart()
 
 
@@ -115,6 +126,7 @@ def _begun(method: SVI, objective: Objective, searched: bool) -> Ascent:
     ):
         if smooth and not objective.batches.sizes and objective.estimate.tier != "plain":
             vector = _polished(objective)
+            _reseed(objective, 0, 3)
         if foreign and not guide.is_point:
             noise = torch.cat([objective.each(vector, 0)[1:] for _ in range(8)], 1).std(1)
             unit = (1 / noise).nan_to_num(1).clamp(max=1)
@@ -123,30 +135,41 @@ def _begun(method: SVI, objective: Objective, searched: bool) -> Ascent:
 
 def _polished(objective: Objective) -> Tensor:
     """The best parameters for one fixed set of draws, by L-BFGS, unless fresh draws show them to be worse."""
-    count = 1 if objective.guide.is_point else 8 * max(4, min(objective.guide.space.size // 2, 32))
+    count = 1 if objective.guide.is_point else 8 * int(np.clip(1e6 // objective.estimate.work, 4, 128))
     numbers = Bundle.of(torch.arange(count, device=objective.initial.device))
 
     def slope(vectors: Tensor, stream: int = 1) -> tuple[Tensor, Tensor]:
-        _reseed(objective, 0, stream)
+        _reseed(
+            objective, 0, stream, mirrored=count > 1
+        )  # or the scales would learn to stand in for the means
         mean = objective.each(vectors[0], 0, numbers).mean(1)
         return mean[None, 0], mean[None, 1:]
 
-    iterations = int(np.clip(_BUDGET / 20 / (objective.estimate.work * count + 1), 20, 2000))
-    polished = maximise(slope, objective.initial[None], iterations, tolerance=1e-6)[0]
+    iterations = int(np.clip(_BUDGET / 200 / (objective.estimate.work * count + 1), 20, 500))
+    polished, level = objective.initial[None], -torch.inf
+    for _ in range(
+        8
+    ):  # afresh, since what it has learned of the curvature far from the top misleads it there
+        polished, value, _ = maximise(slope, polished, iterations, tolerance=1e-6)
+        if not value > level + 0.01:
+            break
+        level = value.item()
     return polished[0] if slope(polished, 2)[0] > slope(objective.initial[None], 2)[0] else objective.initial
 
 
-def _resumed(method: SVI, objective: Objective) -> Ascent | None:
+def _resumed(method: SVI, fingerprint: float, objective: Objective) -> Ascent | None:
     if not method.checkpoint or not Path(method.checkpoint).exists():
         return None
     saved = read_archive(method.checkpoint, "checkpoint")
-    if saved["initial"].shape != objective.initial.shape or not torch.allclose(
-        saved["initial"], objective.initial
-    ):
+    same = np.isclose(saved["fingerprint"], fingerprint, rtol=1e-7, equal_nan=True)
+    if not same or saved["ascent"].position.shape != objective.initial.shape:
         raise InputError(
-            f"The checkpoint {method.checkpoint} is of another model, guide or seed. Remove or rename it."
+            f"The checkpoint {method.checkpoint} is of another model, data set, guide or seed. Remove or rename it."
         )
-    return saved["ascent"]
+    tensors = {name: value for name, value in vars(saved["ascent"]).items() if isinstance(value, Tensor)}
+    return replace(
+        saved["ascent"], **{name: value.to(objective.initial.device) for name, value in tensors.items()}
+    )
 
 
 def _review(ascent: Ascent) -> Diagnostics:

@@ -21,11 +21,10 @@ from pyrometer.diagnostics.importance import elbo_parts, smoothed
 from pyrometer.guides.frame import Frame
 from pyrometer.inference.approximation import FLAT, TERMS, Approximation, as_chain
 from pyrometer.inference.method import identified
-from pyrometer.inference.metric import Dense, diagonal
 from pyrometer.inference.nuts import NUTS, NutsChains
 from pyrometer.inference.posterior import Sites
 from pyrometer.inference.problem import Problem
-from pyrometer.inference.search import find_frames
+from pyrometer.inference.search import find_frames, is_tiny, metric_of
 from pyrometer.inference.target import Target
 
 if TYPE_CHECKING:
@@ -58,7 +57,8 @@ def judge(
         target = None
     with posterior.active(stream=4), torch.enable_grad():
         if target is not None:
-            frames = frames or find_frames(target)
+            if not frames or (is_tiny(target) and not posterior.guide.multimodal):
+                frames = find_frames(target, thorough=True)
             found += _review_modes(problem, target, frames, flat)
         if weights is not None:
             own = identified(problem, sites)
@@ -182,9 +182,8 @@ def _against_short_run(
     pool = target(flat[:64])
     usable = pool.log_density.isfinite() & pool.gradient.isfinite().all(1)
     starts = target(pool.position[usable][:count]) if usable.sum() >= count else target.starts(count)
-    metric = Dense(frame.factor) if frame.dense else diagonal(frame.factor)
     chains = NutsChains(
-        _SHORT, target, starts, metric, _SHORT_BUDGET, draws=2000 // count if count > 4 else 200
+        _SHORT, target, starts, metric_of(frame), _SHORT_BUDGET, draws=2000 // count if count > 4 else 200
     )
     short = _SHORT.draw(chains, problem, target.context)
     if not short.diagnostics.ok:

@@ -57,8 +57,10 @@ class Warmup:
                 length = min(length, most - self.iterations)
                 if length < 3 or self.kernel.exhausted(0.4):
                     break
-                settled = self._adapt(self._window(length, haste=max(0, 5 - number)), number)
-                if settled and iterations is None and number >= len(_FIRST_WINDOWS) - 2:
+                settled = self._adapt(
+                    self._window(length, haste=max(0, (2 if self.informed else 5) - number)), number
+                )
+                if settled and iterations is None and number >= (3 if self.informed else 5):
                     break
             self.tune_step(last)
 

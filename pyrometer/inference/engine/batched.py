@@ -37,7 +37,7 @@ class Batched:
         self.tier, self.reason, self.work = "plain", "", 0
         self._program: Program | None = None
         self._noise: dict[int, Iterator[tuple[Tensor, Tensor]]] = {}
-        self._counts = [0, 0]
+        self._counts, self._mirrored = [0, 0], False
 
     def __call__(self, *args: Tensor | Bundle, chains: int = 0) -> Bundle:
         bundles = [arg if isinstance(arg, Bundle) else Bundle.of(arg) for arg in args]
@@ -51,9 +51,13 @@ class Batched:
         flat = self._program(flats, chains)
         return Bundle(self._gives, flat)
 
-    def forget_noise(self) -> None:
-        """Drop the random numbers drawn ahead, so that the next call follows torch's generator as it is now."""
+    def forget_noise(self, mirrored: bool = False) -> None:
+        """Drop the random numbers drawn ahead, so that the next call follows torch's generator as it is now.
+
+        With `mirrored`, the chains of later calls come in antithetic pairs, and their number must be even.
+        """
         self._noise.clear()
+        self._mirrored = mirrored
 
     def _flat(self, *flats: Tensor) -> Tensor:
         """`fn` on one chain's flat inputs, which end with its noise if it has been given any."""
@@ -80,6 +84,8 @@ class Batched:
             # Normal draws are four times cheaper in float32, whose resolution is ample for them.
             normal = torch.randn(calls, self._counts[0], chains, dtype=torch.float32, device=device).double()
             uniform = torch.rand(calls, self._counts[1], chains, dtype=torch.float64, device=device)
+            if self._mirrored:
+                normal[..., 1::2], uniform[..., 1::2] = -normal[..., ::2], 1 - uniform[..., ::2]
             self._noise[chains] = zip(normal, uniform, strict=True)
             draws = next(self._noise[chains])
         return draws

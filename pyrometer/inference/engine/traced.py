@@ -21,6 +21,13 @@ def run_call(call: Call, value_of: Callable[[View], Tensor], double: bool) -> li
     one = partial(_invoke, call, double)
     if 0 not in dims:
         return [output[None] for output in one(*values)]
+    if torch.Tag.pointwise in call.op.tags:  # broadcasting batches it, at a tenth of vmap's overhead
+        ndim = call.outputs[0].ndim
+        spread = (
+            v if dim is None else v[(slice(None), *[None] * (ndim + 1 - v.ndim))]
+            for v, dim in zip(values, dims, strict=True)
+        )
+        return list(one(*spread))
     try:
         with warnings.catch_warnings(action="ignore"):  # vmap warns where it has to loop
             return list(torch.vmap(one, dims)(*values))
@@ -103,6 +110,7 @@ class Traced:
 
     def _stored(self, view: View, value: Tensor, chains: int) -> Tensor:
         """`value` laid out as it was when traced, which later views count on."""
+        value = value if self.double else value.to(view.buffer.dtype)
         if view == View.dense(view.buffer, view.shape) and view.numel == view.buffer.size:
             return value.reshape(*value.shape[: value.ndim - view.ndim], view.numel)
         flat = self._empty(view.buffer, chains, value.device)

@@ -7,6 +7,7 @@ in a process costs more than most whole fits.
 """
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -44,6 +45,14 @@ def trace(fn: Callable[..., Tensor], inputs: Sequence[Tensor], varying: Sequence
 def in_schema_order(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
     rest = op._schema.arguments[len(args) :]
     return [*args, *(kwargs.get(each.name, each.default_value) for each in rest)]
+
+
+@cache
+def _is_composite(op: Any) -> bool:
+    keys = torch._C.DispatchKey
+    return op.has_kernel_for_dispatch_key(
+        keys.CompositeImplicitAutograd
+    ) and not op.has_kernel_for_dispatch_key(keys.CPU)
 
 
 def _tensors(values: Sequence[Any]) -> list[Tensor]:
@@ -89,6 +98,11 @@ class _Recorder(Interceptor):
         name = op.overloadpacket.__name__
         if torch.Tag.nondeterministic_seeded in op.tags:
             raise Untraceable(f"it draws random numbers by {name}")
+        if _is_composite(
+            op
+        ):  # it arrives whole from another mode, and may copy although it is marked as a view
+            with self:
+                return op.decompose(*args, **kwargs)
         if op.is_view or torch.Tag.inplace_view in op.tags or name in _SHAPE_ONLY:
             return op(*args, **kwargs)
         tracked = any(self.tracks(tensor) for tensor in _tensors([*args, *kwargs.values()]))

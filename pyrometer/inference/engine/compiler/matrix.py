@@ -13,7 +13,7 @@ from pyrometer.inference.engine.graph import Buffer, Lookup, View
 
 _PANEL = 6  # rows summed at once: with 8 lanes, 12 of AVX2's 16 registers
 _SMALL = 256  # multiplications below which a product is an ordinary statement
-_SPARSE = 0.12  # a gathered multiply-add costs about eight dense ones
+_SPARSE = 0.24  # a gathered multiply-add costs about four dense ones
 
 
 def product(low: Lowering, left: Any, right: Any) -> View | None:
