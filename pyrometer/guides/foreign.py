@@ -1,13 +1,12 @@
 """Any Pyro guide, behind the interface of pyrometer's own."""
 
 from collections.abc import Callable, Mapping, Sequence
-from inspect import signature
 from typing import Any
 
 import torch
 from pyro import poutine
 from pyro.distributions import Delta
-from pyro.infer.autoguide import AutoNormalizingFlow, init_to_value
+from pyro.infer.autoguide import AutoGuide
 from torch import Tensor
 
 from pyrometer.errors import InputError, Unsupported
@@ -21,7 +20,7 @@ from pyrometer.guides.survey import unwrapped
 
 
 class Foreign(Guide):
-    """Wraps a Pyro guide function, instance or class. A class is made with `options`, at the start's mean.
+    """Wraps a Pyro guide function, instance or class. A class is made with `options`.
 
     `elbo`, a Pyro ELBO object, replaces the built-in objective.
     """
@@ -32,12 +31,9 @@ class Foreign(Guide):
 
     @property
     def wants_start(self) -> bool:
-        guide = self.given[0]
-        if not isinstance(guide, type) or issubclass(
-            guide, AutoNormalizingFlow
-        ):  # flows accept a start, and ignore it
-            return False
-        return "init_loc_fn" in set(signature(guide).parameters) - set(self.options)
+        """Whether it is one of Pyro's automatic guides that start where their first run of the model does."""
+        kind = self.given[0] if isinstance(self.given[0], type) else type(self.given[0])
+        return issubclass(kind, AutoGuide) and "init_loc_fn" not in self.options
 
     def require(self, space: Space) -> None:
         moving = [name for name, latent in space.latents.items() if latent.transform is None]
@@ -48,11 +44,10 @@ class Foreign(Guide):
             )
 
     def build(self, frames: Sequence[Frame]) -> None:
-        options = dict(self.options)
-        if self.wants_start:
-            options["init_loc_fn"] = init_to_value(values=self.space.constrain(frames[0].loc).values)
         if isinstance(self.given[0], type):
-            self.given[0] = self.given[0](self.models[0], **options)
+            self.given[0] = self.given[0](self.models[0], **self.options)
+        if self.wants_start:
+            self._start_at(frames[0].loc)
         sites = {site["name"]: site for site in sample_sites(self._trace({}))}
         for name in self.space.latents:
             if name not in sites:
@@ -61,6 +56,15 @@ class Foreign(Guide):
             self.space.require_enumerable(instead="a guide that samples them")
         self.is_point = all(isinstance(unwrapped(site["fn"]), Delta) for site in sites.values())
         self.is_smooth = all(site["fn"].has_rsample for site in sites.values())
+
+    def _start_at(self, loc: Tensor) -> None:
+        """An instance has its `init_loc_fn` wrapped into its model already, so the values are set around that."""
+        guide, model = self.given[0], self.given[0].model
+        guide._model = (Placed(self.space, loc, given=self.space.constrain(loc).values)(model),)
+        try:
+            self._trace({})
+        finally:
+            guide._model = (model,)
 
     def _trace(self, batches: Mapping[str, Tensor]) -> Any:
         with rows(batches):

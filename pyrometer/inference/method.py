@@ -16,6 +16,7 @@ from pyrometer.inference.problem import Problem
 from pyrometer.inference.symmetry import without_labels
 
 Engine = Literal["auto", "traced", "plain", "pyro"]
+BAR_DELAY = 0.3  # seconds; work that is over sooner shows no bar
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Context:
 
     def bar(self, label: str, total: int | None = None) -> tqdm:
         hidden = None if self.progress is None else not self.progress
-        return tqdm(desc=label, total=total, disable=hidden, leave=False, delay=0.3)
+        return tqdm(desc=label, total=total, disable=hidden, leave=False, delay=BAR_DELAY)
 
     @contextmanager
     def isolated(self) -> Iterator[None]:

@@ -6,13 +6,11 @@ from typing import Any
 
 import pyro.distributions as dist
 import torch
-from pyro import poutine
-from pyro.infer.autoguide.initialization import InitMessenger, init_to_feasible
 from pyro.poutine.messenger import Messenger
-from pyro.poutine.util import site_is_subsample
 
 from pyrometer.errors import InputError, unknown
-from pyrometer.guides.survey import innermost, is_discrete, own_device, own_dtype
+from pyrometer.guides.space import Space
+from pyrometer.guides.survey import innermost, own_device, own_dtype
 
 
 class WithPriors:
@@ -27,20 +25,12 @@ class WithPriors:
 
     def check(self, *args: Any, **kwargs: Any) -> None:
         """Refuse a name that is no latent site of the model, and a prior that does not fit its site."""
-        with torch.random.fork_rng(), InitMessenger(_any_value):
-            sites = poutine.trace(self).get_trace(*args, **kwargs).nodes
-        latent = [
-            name
-            for name, site in sites.items()
-            if site["type"] == "sample" and not site["is_observed"] and not site_is_subsample(site)
-        ]
+        with torch.random.fork_rng():
+            space = Space(self, *args, **kwargs)
+        latent = [*space.latents, *space.discrete]
         for name in self.priors:
             if name not in latent:
                 raise unknown("prior site", name, latent)
-
-
-def _any_value(site: dict[str, Any]) -> Any:
-    return site["fn"].sample() if is_discrete(site["fn"]) else init_to_feasible(site)
 
 
 class _Replace(Messenger):

@@ -61,8 +61,9 @@ def test_hierarchies_are_centred_as_their_data_asks(precision):
 
 
 def test_a_funnel_left_centred_is_not_ok():
-    fit = pmr.fit(zoo.centred_schools().problem, pmr.NUTS(reparameterize=False, draws=500, target_accept=0.8))
+    fit = pmr.fit(zoo.centred_schools().problem, pmr.NUTS(reparameterize=False, draws=500, target_accept=0.6))
     assert any("diverged" in problem for problem in fit.diagnostics.problems)
+    assert fit.diagnostics.figures["e_bfmi"] < 0.4
 
 
 def test_depth_hits_are_counted():
@@ -150,7 +151,7 @@ def test_langevin_on_mini_batches():
     ("known", "settings"),
     [
         (zoo.mild_regression(5000), {"batch_size": 4, "step": 0.9}),
-        (zoo.constrained(), {"step": 1.5}),
+        (zoo.constrained(), {"step": 1.8}),
         (zoo.mild_regression(), {"step": 3}),
     ],
 )

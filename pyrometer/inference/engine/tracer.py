@@ -11,6 +11,7 @@ from functools import cache
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -195,6 +196,11 @@ class _NoEscape(TorchFunctionMode):
         self.recorder = recorder
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        classes = (
+            (kwargs or {}).get("num_classes", args[1] if len(args) > 1 else -1) if func is F.one_hot else -1
+        )
+        if classes > 0:  # torch's own reads the values in Python, to check their range
+            return (args[0][..., None] == torch.arange(classes, device=args[0].device)).long()
         listed = func in (torch.tensor, torch.as_tensor) and args and isinstance(args[0], list | tuple)
         escapes = listed or func in (Tensor.tolist, Tensor.numpy, Tensor.__array__)
         if escapes and any(self.recorder.tracks(tensor) for tensor in _tensors(args[:1])):
