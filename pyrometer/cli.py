@@ -108,6 +108,15 @@ def _predict(parser: _Parser, words: list[str]) -> None:
     write_table(fit.predict(args.data, level=args.level), args.out or sys.stdout)
 
 
+def _export(parser: _Parser, words: list[str]) -> None:
+    """Write a saved fit's images or volumes to a folder."""
+    parser.add_argument("fit", help="a file from pyrometer fit --out")
+    parser.add_argument("data", nargs="?", help="for segmentation, the images")
+    parser.add_argument("--out", metavar="FOLDER", required=True)
+    args = parser.parse_intermixed_args(words)
+    print(*pmr.load(args.fit).export(args.out, args.data), sep="\n")
+
+
 def _problem(
     parser: _Parser, words: list[str], output: str
 ) -> tuple[argparse.Namespace, Any, dict[str, Any]]:
@@ -200,4 +209,4 @@ def _check_output(output: str | None, *inputs: str | None) -> None:
         raise InputError(f"{output} is one of the inputs, and would be overwritten. Choose another name.")
 
 
-_COMMANDS = {"list": _list, "compare": _compare, "fit": _fit, "predict": _predict}
+_COMMANDS = {"list": _list, "compare": _compare, "fit": _fit, "predict": _predict, "export": _export}

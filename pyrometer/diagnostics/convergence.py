@@ -54,7 +54,7 @@ def monte_carlo_error(draws: Mapping[str, np.ndarray]) -> pd.DataFrame:
         return pd.DataFrame(table | {"autocorrelation": array_stats.autocorr(values)[..., 1].mean(1)}, names)
 
 
-def suspects(draws: Mapping[str, np.ndarray], most: int = 600) -> pd.DataFrame:
+def suspects(draws: Mapping[str, np.ndarray], most: int) -> pd.DataFrame:
     """`mixing`; of more than `most` scalars, only for those whose half-chains differ most in level or spread."""
     names, values = columns(draws)
     if len(names) <= most or values.shape[2] < FEWEST_DRAWS:

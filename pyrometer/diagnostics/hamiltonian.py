@@ -5,7 +5,7 @@ from arviz_stats.base import array_stats
 
 from pyrometer.diagnostics.findings import Diagnostics, check
 
-MOST_DIVERGENT = 0.002
+MOST_DIVERGENT = 0.004
 _LEAST_BFMI = 0.3
 
 

@@ -24,7 +24,6 @@ from pyrometer.inference.warmup import Warmup
 
 BUDGET = 2e12  # operations, over all chains: about four minutes on two cores
 CALL_WORK = 20_000  # what the Python around one leapfrog step costs, in operations a chain
-_WORTH_A_SEARCH = 50_000  # operations a gradient; below it, a longer warm-up is cheaper than an optimiser
 _ACCEPTANCES = (0.8, 0.93, 0.99)
 
 
@@ -60,11 +59,7 @@ class NUTS(Sampler):
             warmup = 400 if self.warmup is None else self.warmup
             return PyroChains(target, self.chains or 2, warmup, self.target_accept or 0.8, self.max_depth)
         state = target.spread_chains(self.chains)
-        if (
-            target.evaluate.tier == "compiled"
-            and target.work > _WORTH_A_SEARCH
-            and target.size <= DENSE_UP_TO
-        ):
+        if target.evaluate.tier == "compiled" and target.size <= DENSE_UP_TO:
             return NutsChains(self, target, *searched_start(target, len(state.log_density)))
         return NutsChains(self, target, state)
 

@@ -17,6 +17,7 @@ from pyrometer.inference.problem import Problem
 
 Record = dict[str, Tensor]
 MOST_VALUES = 250_000_000  # numbers kept by a run that chooses its own length: 2 GB in float64
+_GLANCED, _CHECKED = 6, 600  # scalars
 FEWEST_EFFECTIVE = 400  # what a run of a fixed length must reach (Vehtari et al. 2021)
 
 
@@ -103,15 +104,24 @@ class Sampler(ABC):
                 records.clear()
                 continue
             sites = chains.sites(kept)
-            mixed = review_mixing(suspects(identified(problem, sites)), ess, self.r_hat)
             size = sum(values.size for values in sites.values()) / len(records)
             most = min(most, int(MOST_VALUES / size))
-            if mixed.ok or not finished or goal >= most or chains.exhausted():
+            last = not finished or goal >= most or chains.exhausted()
+            mixed = self._mixing(identified(problem, sites), ess, last)
+            if mixed.ok or last:
                 break
             goal = min(most, int(goal * self._growth(mixed, ess)) + 1)
         stopped = check(finished, f"Interrupted after {len(records)} draws a chain, which are kept.")
         diagnostics = stopped + mixed + chains.review(kept)
         return Outcome(chains.posterior(sites), diagnostics, chains.tier, chains.reason)
+
+    def _mixing(self, draws: Sites, ess: float, last: bool) -> Diagnostics:
+        """ArviZ takes milliseconds a scalar, so a look at the likeliest culprits comes first."""
+        if not last and sum(values[0, 0].size for values in draws.values()) > 4 * _GLANCED:
+            glance = review_mixing(suspects(draws, _GLANCED), ess, self.r_hat)
+            if not glance.ok:
+                return glance
+        return review_mixing(suspects(draws, _CHECKED), ess, self.r_hat)
 
     def _extend(self, chains: Chains, records: list[Record], goal: int, context: Context) -> bool:
         """Draw until there are `goal` records. False if Ctrl-C came first."""

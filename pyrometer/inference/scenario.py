@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 import pandas as pd
@@ -63,6 +64,10 @@ class Scenario(Protocol):
     def explain(self, posterior: Posterior, data: Any, level: float) -> pd.DataFrame:
         """Each term's share of each row's prediction."""
         raise Unsupported(f"{self.name} has no terms to explain a prediction by.")
+
+    def export(self, posterior: Posterior, data: Any, folder: Path) -> list[Path]:
+        """Write results that are not tables, such as images or volumes. `data` may be None."""
+        raise Unsupported(f"{self.name} has nothing to export: use predict, or fit.summary().")
 
     def pit(self, posterior: Posterior, data: Any) -> Any:
         """Each row's predictive probability of a value below its target (randomised if discrete), or None."""

@@ -90,7 +90,7 @@ def find_frames(target: Target, thorough: bool = False) -> list[Frame]:
     # Centred, a hierarchical model's density grows without bound as its scale shrinks. Non-centred it does not.
     elements = len(target.hierarchical)
     target.centre(torch.zeros(elements, dtype=torch.float64, device=target.space.device))
-    starts = target.starts((256 if thorough else 16) if is_tiny(target) else 8).position
+    starts = target.starts((128 if thorough else 16) if is_tiny(target) else 8).position
     positions, values, scales = maximise(slope, starts, iterations=300, tolerance=1e-3 * target.size**0.5)
     order = values.nan_to_num(-torch.inf).argsort(descending=True)
     peaks = _peaks(slope, positions[order], values[order])
@@ -121,6 +121,7 @@ def searched_start(target: Target, chains: int) -> tuple[Bundle, Metric]:
     """Chains shared out among the modes that restarts reach, and a metric fitted to the heaviest."""
     frames = find_frames(target, thorough=True)
     noise = torch.randn(chains, target.size, dtype=torch.float64, device=target.space.device)
+    noise *= 1 + 1 / target.size**0.5  # wider than the posterior, so that R-hat has something to see
     state = target(torch.stack([frames[chain % len(frames)](each) for chain, each in enumerate(noise)]))
     usable = state.log_density.isfinite().all() and state.gradient.isfinite().all()
     return state if usable else target.starts(chains), metric_of(frames[0])

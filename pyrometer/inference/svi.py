@@ -40,8 +40,10 @@ class SVI:
     rate: Adam's first rate, in the start's standard deviations.
     batch_size: rows a step, or a number for each plate by name.
     init, init_scale: start at these values of the sites with this sd, in place of searching for a start.
+        `rate` is then measured in `init_unit`.
+    patient: hold the rate through plateaus until 60% of `steps`, for an ELBO too noisy to show a slow climb.
     loss: a Pyro ELBO object, to train a Pyro guide with.
-    monitor: called with the guide after each window. If it returns scores, the best window is kept, and training
+    monitor: called with the guide at the start and after each window. If it returns scores, the best window is kept, and training
         stops once they have long stopped rising.
     check: False skips the comparison with a reference, and the fit is then not `ok`. "reweighting" allows
         no short NUTS run.
@@ -58,6 +60,8 @@ class SVI:
     batch_size: BatchSize = None
     init: Mapping[str, Tensor] | None = None
     init_scale: float | None = None
+    init_unit: float = 1.0
+    patient: bool = False
     loss: Any = None
     monitor: Callable[[Guide], float | None] | None = None
     check: bool | Literal["reweighting"] = True
@@ -68,7 +72,7 @@ class SVI:
     def __post_init__(self) -> None:
         if isinstance(self.guide, str) and self.guide not in GUIDES:
             raise unknown("guide", self.guide, GUIDES)
-        for name in ("particles", "steps", "rate", "init_scale", "tolerance"):
+        for name in ("particles", "steps", "rate", "init_scale", "init_unit", "tolerance"):
             value = getattr(self, name)
             if value is not None and not (isinstance(value, int | float | np.number) and value > 0):
                 raise InputError(f"{name} must be a number above 0, not {value!r}.")
@@ -86,9 +90,12 @@ class SVI:
         batches = Batches(space, self.batch_size)
         target, frames = self._start(guide, space, batches, context)
         guide.setup(space, frames)
+        if self.monitor:
+            with torch.no_grad():
+                self.monitor(guide)
         torch.manual_seed(context.seed + 1)  # a Pyro guide draws while it sets itself up, on first use only
         objective = Objective(guide, batches, self.particles, context)
-        vector, found = train(self, objective, searched=bool(frames) and frames[0].shrink == 1)
+        vector, found = train(self, objective, searched=bool(target and frames))
         with objective.borrowed(vector):
             found += guide.finish()
             posterior = Approximation(objective, vector)
@@ -118,7 +125,7 @@ class SVI:
         self, guide: Guide, space: Space, batches: Batches, context: Context
     ) -> tuple[Target | None, list[Frame]]:
         if self.init is not None or self.init_scale is not None:
-            return None, [_given_frame(space, self.init or {}, self.init_scale or 0.1)]
+            return None, [_given_frame(space, self.init or {}, self.init_scale or 0.1, self.init_unit)]
         if (
             (isinstance(guide, Foreign) and not guide.wants_start)
             or not space.size
@@ -134,7 +141,7 @@ class SVI:
         return target, find_frames(target, thorough=guide.multimodal)
 
 
-def _given_frame(space: Space, init: Mapping[str, Tensor], scale: float) -> Frame:
+def _given_frame(space: Space, init: Mapping[str, Tensor], scale: float, unit: float) -> Frame:
     """Sites without a given value start within `scale` of their priors' centres."""
     for name in init:
         if name not in space.latents:
@@ -142,4 +149,4 @@ def _given_frame(space: Space, init: Mapping[str, Tensor], scale: float) -> Fram
     centre = space.flat(lambda latent: latent.centre)
     values = space.constrain(centre + scale * torch.randn_like(centre)).values
     values |= {name: torch.as_tensor(init[name]).to(values[name]).expand_as(values[name]) for name in init}
-    return Frame(space.unconstrain(values).detach(), torch.ones_like(centre), shrink=min(scale, 0.999))
+    return Frame(space.unconstrain(values).detach(), torch.full_like(centre, unit), shrink=scale / unit)

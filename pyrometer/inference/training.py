@@ -43,7 +43,6 @@ def train(method: SVI, objective: Objective, searched: bool) -> tuple[Tensor, Di
     ascent = _resumed(method, fingerprint, objective) or _begun(method, objective, searched)
     climb = partial(climb_with_pyro, objective, ascent) if context.engine == "pyro" else None
     best, best_score, waited, finished = None, -np.inf, 0, True
-    _score(method, objective, ascent.average)
     with context.bar(method.name) as bar:
         while len(ascent.history) < most and not ascent.converged and waited < _PATIENCE:
             # A window sees every row, where that is affordable, so that the batches' noise cancels.
@@ -57,7 +56,10 @@ def train(method: SVI, objective: Objective, searched: bool) -> tuple[Tensor, Di
                 finished = False
                 break
             ascent.judge(
-                before, steps, may_slow=len(ascent.history) > guide.annealing, may_hasten=method.rate is None
+                before,
+                steps,
+                may_slow=len(ascent.history) > (0.6 * most if method.patient else guide.annealing),
+                may_hasten=method.rate is None,
             )
             # A run that must end at `most` still gets its small, quiet steps.
             while ascent.halvings < 4 and len(ascent.history) >= most * (0.6 + 0.1 * ascent.halvings):

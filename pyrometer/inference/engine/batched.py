@@ -11,9 +11,10 @@ from pyrometer.inference.engine.compiler import Compiled
 from pyrometer.inference.engine.graph import Graph, Untraceable
 from pyrometer.inference.engine.noise import Noise
 from pyrometer.inference.engine.traced import Traced
-from pyrometer.inference.engine.tracer import trace
+from pyrometer.inference.engine.tracer import Random, trace
 
 Program = Callable[[Sequence[Tensor], int], Tensor]
+_NO_NOISE = [0, 0]
 _PROBES = 3  # chains on which a tier is compared with the function
 _TOLERANCE = {torch.float32: 1e-3, torch.float64: 1e-7}  # relative to a field's largest element
 _NOISE_BLOCK = 1 << 14  # random numbers are drawn this many at a time, to spread the cost of the call
@@ -40,14 +41,17 @@ class Batched:
         self._counts, self._mirrored = [0, 0], False
 
     def __call__(self, *args: Tensor | Bundle, chains: int = 0) -> Bundle:
-        bundles = [arg if isinstance(arg, Bundle) else Bundle.of(arg) for arg in args]
-        flats = [bundle.flat for bundle in bundles]
-        chains = chains or next(flat.shape[1] for flat in flats if flat.ndim == 2)
+        flats = [(arg if type(arg) is Bundle else Bundle.of(arg)).flat for arg in args]
+        for flat in flats:
+            if not chains and flat.ndim == 2:
+                chains = flat.shape[1]
         if self._program is None:
-            self._takes = [bundle.layout for bundle in bundles]
+            self._takes = [
+                arg.layout if isinstance(arg, Bundle) else Layout.of(arg, leading=1) for arg in args
+            ]
             self._program = self._choose(flats, chains)
-        if any(self._counts):
-            flats += self._draw(chains, flats[0].device)
+        if self._counts != _NO_NOISE:
+            flats += self._draw(chains, flats[0])
         flat = self._program(flats, chains)
         return Bundle(self._gives, flat)
 
@@ -77,13 +81,15 @@ class Batched:
         blank = torch.full_like(next(iter(results.values())), torch.nan)
         return torch.stack([results.get(chain, blank) for chain in range(chains)], 1)
 
-    def _draw(self, chains: int, device: torch.device) -> tuple[Tensor, Tensor]:
-        draws = next(self._noise.get(chains, iter(())), None)
+    def _draw(self, chains: int, like: Tensor) -> tuple[Tensor, Tensor]:
+        draws = next(self._noise[chains], None) if chains in self._noise else None
         if draws is None:
             calls = min(256, 1 + _NOISE_BLOCK // (chains * sum(self._counts)))
             # Normal draws are four times cheaper in float32, whose resolution is ample for them.
-            normal = torch.randn(calls, self._counts[0], chains, dtype=torch.float32, device=device).double()
-            uniform = torch.rand(calls, self._counts[1], chains, dtype=torch.float64, device=device)
+            normal = torch.randn(
+                calls, self._counts[0], chains, dtype=torch.float32, device=like.device
+            ).double()
+            uniform = torch.rand(calls, self._counts[1], chains, dtype=torch.float64, device=like.device)
             if self._mirrored:
                 normal[..., 1::2], uniform[..., 1::2] = -normal[..., ::2], 1 - uniform[..., ::2]
             self._noise[chains] = zip(normal, uniform, strict=True)
@@ -94,20 +100,25 @@ class Batched:
         if self.engine in ("plain", "pyro"):
             self.reason = f'engine="{self.engine}" was asked for'
             return self._plain
-        with Noise() as counter:  # an error in fn itself surfaces here, as it is
-            self._flat(*_of_chain(flats, 0))
-        self._counts = counter.counts
-        if any(self._counts):
-            flats = [*flats, *self._draw(chains, flats[0].device)]
         try:
-            graph = trace(self._flat, _of_chain(flats, 0), [flat.ndim == 2 for flat in flats])
+            try:
+                graph = self._trace(flats)
+            except Random:
+                with Noise() as counter:
+                    self._flat(*_of_chain(flats, 0))
+                self._counts = counter.counts
+                flats = [*flats, *self._draw(chains, flats[0])] if any(self._counts) else flats
+                graph = self._trace(flats)
             return self._fastest(graph, flats, chains)
         except Untraceable as error:
             self.reason = str(error)
-        except (RuntimeError, AttributeError, TypeError) as error:
+        except Exception as error:  # if the fault is fn's own, it is about to raise again, as it is
             self.reason = f"tracing it failed ({type(error).__name__}: {error})"
         self._counts = [0, 0]
         return self._plain
+
+    def _trace(self, flats: list[Tensor]) -> Graph:
+        return trace(self._flat, _of_chain(flats, 0), [flat.ndim == 2 for flat in flats])
 
     def _fastest(self, graph: Graph, flats: list[Tensor], chains: int) -> Program:
         compiled = self._compile(graph, flats[0].device, chains)

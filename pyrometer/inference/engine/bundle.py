@@ -83,7 +83,7 @@ class Bundle:
 
     def head(self, layout: Layout) -> "Bundle":
         """Its first fields, which must be those of `layout`. Nothing is copied."""
-        return Bundle(layout, self.flat[: layout.size])
+        return Bundle(layout, self.flat if layout.size == self.layout.size else self.flat[: layout.size])
 
     def copies(self, *names: str) -> dict[str, Tensor]:
         """Scalar or vector fields as float64, apart from its storage, so that it may be freed."""
@@ -95,7 +95,7 @@ class Bundle:
 
     def every(self, name: str) -> bool:
         """Whether a scalar flag is set for every chain."""
-        return all(self.flat[self.layout.fields[name][0].start].tolist())
+        return all(self.flat.select(0, self.layout.fields[name][0].start).tolist())
 
     def __getattr__(self, name: str) -> Tensor:
         if name in self.__slots__ or name not in self.layout.fields:

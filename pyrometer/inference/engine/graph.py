@@ -58,11 +58,12 @@ class View(NamedTuple):
 
     def pick(self, dims: Sequence[int | None]) -> "View":
         """The given dimensions in the given order. None makes a new one, and those left out stay at 0."""
-        return self._replace(
-            shape=tuple(1 if dim is None else self.shape[dim] for dim in dims),
-            strides=tuple(0 if dim is None else self.strides[dim] for dim in dims),
-            lookups=tuple(each._replace(positions=each.positions.pick(dims)) for each in self.lookups),
+        shape = tuple([1 if dim is None else self.shape[dim] for dim in dims])
+        strides = tuple([0 if dim is None else self.strides[dim] for dim in dims])
+        lookups = self.lookups and tuple(
+            each._replace(positions=each.positions.pick(dims)) for each in self.lookups
         )
+        return View(self.buffer, shape, strides, self.offset, lookups)
 
     def without(self, *dims: int) -> "View":
         return self.pick([dim for dim in range(self.ndim) if dim not in dims])
@@ -75,6 +76,8 @@ class View(NamedTuple):
         return self.pick([*range(self.ndim - 2), self.ndim - 1, self.ndim - 2])
 
     def expand(self, shape: Sequence[int]) -> "View":
+        if shape == self.shape and 1 not in shape:
+            return self
         padded = self.pick([*[None] * (len(shape) - self.ndim), *range(self.ndim)])
         return padded._replace(
             shape=tuple(shape),

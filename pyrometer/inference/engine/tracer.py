@@ -11,6 +11,7 @@ from functools import cache
 from typing import Any
 
 import torch
+import torch.fx.experimental.symbolic_shapes  # torch.broadcast_shapes would import it mid-trace
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -23,6 +24,10 @@ _BRANCHES = "it reads a latent's value in Python (an if, item(), tolist() or num
 _SHAPE_ONLY = {"empty_like", "full_like", "ones_like", "zeros_like", "is_same_size"}
 _SHAPE_ONLY |= {"new_empty", "new_empty_strided", "new_full", "new_ones", "new_zeros"}
 _FUSED = ("convolution", "rnn", "lstm", "grid_sampler", "attention")
+
+
+class Random(Untraceable):
+    """The function draws random numbers, which must first be made an input."""
 
 
 class Interceptor(TorchDispatchMode):
@@ -98,7 +103,7 @@ class _Recorder(Interceptor):
         kwargs = kwargs or {}
         name = op.overloadpacket.__name__
         if torch.Tag.nondeterministic_seeded in op.tags:
-            raise Untraceable(f"it draws random numbers by {name}")
+            raise Random(f"it draws random numbers by {name}")
         if _is_composite(
             op
         ):  # it arrives whole from another mode, and may copy although it is marked as a view

@@ -114,7 +114,8 @@ class Lowering:
 
     def map(self, fn: Callable[..., Any], *operands: Any) -> View:
         """`fn` elementwise. Along a dimension in which no operand changes, it is computed once."""
-        shape = np.broadcast_shapes(*(each.shape for each in operands if isinstance(each, View)))
+        shapes = {each.shape for each in operands if isinstance(each, View)}
+        shape = shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes)
         operands = tuple(each.expand(shape) if isinstance(each, View) else each for each in operands)
         if (fn, operands) not in self.memo:
             views = [each for each in operands if isinstance(each, View)]

@@ -41,14 +41,19 @@ class Compiled:
         if self.work >= _WORTH_A_THREAD and chains == _LANES and torch.get_num_threads() > 1:
             self.lanes //= 2
         self.varying = [True, *(buffer.varying for buffer in graph.inputs)]
-        self.offsets, self.arena_size = allocate(loops, {output.buffer})
-        self.arenas: list[Tensor] = []
+        self.offsets, arena_size = allocate(loops, {output.buffer})
+        self.blank = torch.empty(0, dtype=torch.float64, device="cpu")
+        self.arenas = [self.blank.new_empty(arena_size + 1, self.lanes)]  # one for each thread
         self.pool: ThreadPoolExecutor | None = None
         self.constants, homes = _constants(loops)
         homes |= {buffer: Home("%arena", offset, self.lanes) for buffer, offset in self.offsets.items()}
         for number, buffer in enumerate([output.buffer, *graph.inputs]):
             homes[buffer] = Home(f"%io{number}", 0, "%chains" if buffer.varying else 0)
         self.stages = self._stages(loops, homes)
+        self.usual, self.first = (
+            self._shapes(self.lanes),
+            (self.arenas[0].data_ptr(), self.constants.data_ptr()),
+        )
 
     def _stages(self, loops: list[Loop], homes: dict[Buffer, Home]) -> list[Callable[..., None]]:
         """Stretches of compiled code, and between them the operations that are left to torch."""
@@ -70,27 +75,25 @@ class Compiled:
         return [signature(self.engine.get_function_address(s)) if isinstance(s, str) else s for s in stages]
 
     def __call__(self, inputs: Sequence[Tensor], chains: int) -> Tensor:
-        if [flat.numel() for flat in inputs] != [b.size * (chains if b.varying else 1) for b in self.inputs]:
+        if chains == self.lanes and [flat.shape for flat in inputs] == self.usual:  # a sampler's inner loop
+            output = self.blank.new_empty(self.size, chains)
+            for stage in self.stages:
+                stage(*self.first, chains, output.data_ptr(), *map(Tensor.data_ptr, inputs))
+            return output
+        if [flat.shape for flat in inputs] != self._shapes(chains):
             raise ValueError("Compiled code was called with other shapes than it was made for.")
         if chains % self.lanes:
             again = torch.arange(chains + -chains % self.lanes) % chains
             padded = [flat[:, again].contiguous() if flat.ndim == 2 else flat for flat in inputs]
             return self(padded, len(again))[:, :chains].contiguous()
-        output = torch.empty(self.size, chains, dtype=torch.float64, device="cpu")
-        tensors = (output, *inputs)
-        groups, threads = chains // self.lanes, 1
-        if self.work * groups >= 2 * _WORTH_A_THREAD:
-            threads = min(groups, torch.get_num_threads())
-        while len(self.arenas) < threads:
-            self.arenas.append(
-                torch.empty(self.arena_size + 1, self.lanes, dtype=torch.float64, device="cpu")
-            )
-        if threads == 1:
-            self._run(tensors, chains, 0, 1)
-            return output
-        self.pool = self.pool or ThreadPoolExecutor(torch.get_num_threads() - 1)
+        tensors = (self.blank.new_empty(self.size, chains), *inputs)
+        groups = chains // self.lanes
+        threads = min(groups, torch.get_num_threads()) if self.work * groups >= 2 * _WORTH_A_THREAD else 1
+        self.arenas += [torch.empty_like(self.arenas[0]) for _ in range(threads - len(self.arenas))]
+        if threads > 1:
+            self.pool = self.pool or ThreadPoolExecutor(torch.get_num_threads() - 1)
         others = [
-            self.pool.submit(self._run, tensors, chains, thread, threads) for thread in range(1, threads)
+            self.pool.submit(self._run, tensors, chains, n, threads) for n in range(1, threads) if self.pool
         ]
         try:
             self._run(tensors, chains, 0, threads)
@@ -98,7 +101,10 @@ class Compiled:
             wait(others)
         for other in others:
             other.result()
-        return output
+        return tensors[0]
+
+    def _shapes(self, chains: int) -> list[tuple[int, ...]]:
+        return [(buffer.size, chains) if buffer.varying else (buffer.size,) for buffer in self.inputs]
 
     def _run(self, tensors: Sequence[Tensor], chains: int, thread: int, threads: int) -> None:
         arena, constants = self.arenas[thread].data_ptr(), self.constants.data_ptr()

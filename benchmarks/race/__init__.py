@@ -1,0 +1,1 @@
+"""pyrometer beside NumPyro, nutpie and Pyro: `python -m benchmarks.race --help`."""

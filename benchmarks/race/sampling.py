@@ -1,0 +1,78 @@
+"""The NUTS race: the least effective sample size a second."""
+
+import numpy as np
+
+import pyrometer as pmr
+from benchmarks.race import cases
+from benchmarks.race.heats import heat
+from benchmarks.reference_models import errors
+from pyrometer.diagnostics.convergence import mixing
+
+PEERS = [("numpyro", "diagonal"), ("numpyro", "dense"), ("nutpie", "diagonal"), ("nutpie", "low-rank")]
+DRAWS, MOST_DRAWS = 4000, 16_000
+
+
+def race(name, settings):
+    """Yields a row for each run on this model."""
+    problem = cases.problem(name)
+    arrays, truth = cases.arrays(name, problem), cases.reference(name)
+    ours = ("pyrometer", "default")
+
+    def run(entrant, seed, stage, cap=settings.cap):
+        given = problem if entrant[0] in ("pyrometer", "pyro") else arrays
+        row = {
+            "race": "nuts",
+            "model": name,
+            "system": entrant[0],
+            "variant": entrant[1],
+            "seed": seed,
+            "stage": stage,
+        }
+        return row | _timed(settings.cache, entrant, name, given, seed, truth, cap)
+
+    if truth is None:  # the reference is a long run of ours, which every peer's run is then held to
+        truth = cases.moments(pmr.fit(problem, pmr.NUTS(draws=1000), seed=100).draws)
+        truth = truth[~truth.index.str.endswith(".slope")]
+    if settings.cold:
+        yield from (run(entrant, 0, "cold") for entrant in [ours, *PEERS[::2]])
+        return
+    first = {}
+    for entrant in [ours, *PEERS]:
+        if settings.warm_up:
+            run(entrant, 0, "warm-up")
+        first[entrant] = run(entrant, 0, "warm")
+        yield first[entrant]
+    best = max((first[entrant].get("rate", 0) for entrant in PEERS), default=0)
+    for (
+        entrant,
+        row,
+    ) in first.items():  # a configuration at under half of the best peer's rate cannot be the best
+        if entrant == ours or row.get("rate", 0) > best / 2:
+            yield from (run(entrant, seed, "warm") for seed in range(1, settings.seeds))
+    if name not in cases.NOT_FOR_PYRO:
+        yield run(("pyro", settings.pyro_cap), 0, "warm", settings.pyro_cap + 10) | {"variant": "jit"}
+
+
+def _timed(cache, entrant, name, given, seed, truth, cap):
+    """A peer whose R-hat is too high runs again with twice the draws, and only its last run is on the clock."""
+    (system, variant), draws = entrant, DRAWS
+    while True:
+        seconds, (found, _), _ = next(
+            heat(cache, system, "nuts", (name, given, variant, draws, seed), cap), (cap, (None, 0), 0)
+        )
+        if found is None:
+            return {"seconds": seconds, "fault": "unfinished"}
+        table = mixing(found)
+        ess = float(table[["ess_bulk", "ess_tail"]].min().min())
+        row = {"seconds": seconds, "ess": ess, "r_hat": float(table.r_hat.max())}
+        if system == "pyro":  # its short chain is not held to the checks, which it could only fail
+            return row | {"rate": ess / seconds}
+        mean_error, sd_error = map(float, errors(found, truth))
+        row |= {"mean_error": mean_error, "sd_error": sd_error}
+        if row["r_hat"] <= 1.01:
+            return row | (
+                {"rate": ess / seconds} if np.max([mean_error, sd_error]) <= 0.15 else {"fault": "wrong"}
+            )
+        if system == "pyrometer" or draws >= MOST_DRAWS or row["r_hat"] > 1.1 or 2 * seconds > cap:
+            return row | {"fault": "unmixed"}
+        draws *= 2

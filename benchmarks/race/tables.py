@@ -1,0 +1,83 @@
+"""The race's rows as the tables of docs/speed.md."""
+
+import re
+
+import numpy as np
+import pandas as pd
+
+from benchmarks.race.cases import NAMES
+from benchmarks.race.sampling import PEERS
+
+
+def _number(value):
+    return "–" if pd.isna(value) else f"{float(f'{value:.3g}'):,g}"
+
+
+def _markdown(table, ratios=()):
+    table = table.reindex([name for name in NAMES if name in table.index] or table.index)
+    means = {column: np.exp(np.log(table[column].dropna().astype(float)).mean()) for column in ratios}
+    rows = [["", *table.columns], ["---", *["---:"] * len(table.columns)]]
+    rows += [
+        [name, *(v if isinstance(v, str) else _number(v) for v in row)] for name, row in table.iterrows()
+    ]
+    if ratios:
+        rows.append(
+            ["**geometric mean**", *(f"**{_number(means[c])}**" if c in means else "" for c in table.columns)]
+        )
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def nuts_table(rows):
+    rows = rows[rows.stage == "warm"].reindex(
+        columns=["model", "system", "variant", "rate", "fault", "seconds"]
+    )
+    rates = rows.pivot_table("rate", "model", ["system", "variant"], "median")
+    faults = rows.dropna(subset="fault").groupby(["model", "system", "variant"]).fault.first()
+    names = {
+        ("pyrometer", "default"): "pyrometer",
+        **{p: " ".join(p) for p in PEERS},
+        ("pyro", "jit"): "Pyro",
+    }
+    rates = rates.reindex(columns=list(names)).set_axis(list(names.values()), axis=1)
+    table = rates.astype(object)
+    for (model, *entrant), fault in faults.items():
+        if entrant[0] == "pyrometer" or pd.isna(table.loc[model, names[tuple(entrant)]]):
+            table.loc[model, names[tuple(entrant)]] = fault
+    table["× best peer"] = rates.pyrometer / rates[[" ".join(peer) for peer in PEERS]].max(axis=1)
+    table["× Pyro"] = rates.pyrometer / rates.Pyro
+    return _markdown(table, ["× best peer", "× Pyro"])
+
+
+def seconds_table(rows, imports):
+    rows = rows[rows.variant.isin(["default", "diagonal"])]
+    times = rows.groupby(["stage", "system", "model"]).seconds.median().unstack("stage").dropna()
+    table = np.exp(np.log(times).groupby("system").mean()).reindex(columns=["warm", "cold"])
+    table["whole process, warm"] = table.warm + imports.groupby("system").seconds.median()
+    return _markdown(table.rename(columns={"warm": "warm cache", "cold": "cold cache"}))
+
+
+def vi_table(rows):
+    table = rows.pivot_table("seconds", "model", "system", "median")[["pyrometer", "numpyro", "pyro"]]
+    table["× NumPyro"], table["× Pyro"] = table.numpyro / table.pyrometer, table.pyro / table.pyrometer
+    own = rows[rows.system == "pyrometer"].groupby("model")
+    table["to its own stop"], table["its verdict"] = own.fit_seconds.median(), own.check_seconds.median()
+    return _markdown(table.rename(columns={"numpyro": "NumPyro", "pyro": "Pyro"}), ["× NumPyro", "× Pyro"])
+
+
+def tables(rows):
+    """Markdown by name, for whichever races have rows."""
+    races = dict(list(pd.DataFrame(rows).groupby("race")))
+    made = {family: vi_table(races[family]) for family in ("normal", "full_rank") if family in races}
+    if "nuts" in races and (races["nuts"].stage == "warm").any():
+        made["nuts"] = nuts_table(races["nuts"])
+        if (races["nuts"].stage == "cold").any():
+            made["seconds"] = seconds_table(races["nuts"], races["imports"])
+    return made
+
+
+def write_into(page, made):
+    """Replace what stands between `<!-- name -->` and `<!-- end -->` in a Markdown file."""
+    text = page.read_text()
+    for name, table in made.items():
+        text = re.sub(f"(<!-- {name} -->).*?(<!-- end -->)", rf"\1\n{table}\n\2", text, flags=re.DOTALL)
+    page.write_text(text)
