@@ -55,16 +55,25 @@ def monte_carlo_error(draws: Mapping[str, np.ndarray]) -> pd.DataFrame:
 
 
 def suspects(draws: Mapping[str, np.ndarray], most: int) -> pd.DataFrame:
-    """`mixing`; of more than `most` scalars, only for those whose half-chains differ most in level or spread."""
+    """`mixing`; of more than `most` scalars, only for those likeliest to be the worst.
+
+    They are those whose level or spread differs most among half-chains, which R-hat measures, and among shorter
+    stretches, which shows a small effective size with less noise.
+    """
     names, values = columns(draws)
-    if len(names) <= most or values.shape[2] < FEWEST_DRAWS:
+    if len(names) <= most or values.shape[2] < 10 * FEWEST_DRAWS:
         return mixing(draws)
-    half = values.shape[2] // 2
-    halves = values[..., : 2 * half].reshape(len(values), -1, half)
-    folded = np.abs(halves - np.median(values[..., :: 1 + half // 50], (1, 2), keepdims=True))
-    with np.errstate(divide="ignore", invalid="ignore"):
-        unevenness = np.fmax(*(each.mean(2).var(1) / each.var(2).mean(1) for each in (halves, folded)))
-    return mixing({names[index]: values[index] for index in np.argsort(-np.nan_to_num(unevenness))[:most]})
+    folded = np.abs(values - np.median(values[..., :: 1 + values.shape[2] // 50], (1, 2), keepdims=True))
+    ranks = []
+    for parts in (2, 10):
+        length = values.shape[2] // parts
+        stretches = [
+            each[..., : parts * length].reshape(len(values), -1, length) for each in (values, folded)
+        ]
+        with np.errstate(divide="ignore", invalid="ignore"):
+            unevenness = np.fmax(*(each.mean(2).var(1) / each.var(2).mean(1) for each in stretches))
+        ranks.append(np.argsort(np.argsort(-np.nan_to_num(unevenness))))
+    return mixing({names[index]: values[index] for index in np.argsort(np.minimum(*ranks))[:most]})
 
 
 def review_mixing(table: pd.DataFrame, ess: float, r_hat: float = R_HAT_LIMIT) -> Diagnostics:

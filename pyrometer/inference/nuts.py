@@ -1,6 +1,7 @@
 """The No-U-Turn sampler, over many chains at once."""
 
 from dataclasses import dataclass
+from math import ceil, log2
 from typing import ClassVar
 
 import torch
@@ -24,6 +25,9 @@ from pyrometer.inference.warmup import Warmup
 
 BUDGET = 2e12  # operations, over all chains: about four minutes on two cores
 CALL_WORK = 20_000  # what the Python around one leapfrog step costs, in operations a chain
+_FAR_ENOUGH = 2.0  # whitened time: a quarter of an orbit is 1.57, and a U-turn comes at 3.14
+_TRIAL = 60  # draws with shortened trajectories, after which they get their length back if
+_SLUGGISH = 0.5  # any lag-1 autocorrelation is above this
 _ACCEPTANCES = (0.8, 0.93, 0.99)
 
 
@@ -84,17 +88,27 @@ class NutsChains(Chains):
         )
         self.acceptance, *self.cautious = [method.target_accept] if method.target_accept else _ACCEPTANCES
         self.transition = Transition(target, target.point, state.flat.device)
+        self.lengths: list[Tensor] = []
         self.warm = Warmup(target, self, state, metric)
         self.warm.run(method.warmup)
         self._fix_settings()
 
     def _fix_settings(self) -> None:
         self.state = self.warm.state
-        self.settings = (
-            Bundle.of(self.warm.step_size),
-            Bundle.shared(self.warm.metric),
-            self.method.max_depth,
-        )
+        self.settings = (Bundle.of(self.warm.step_size), Bundle.shared(self.warm.metric))
+        self.depth = min(self.method.max_depth, self._enough_depth())
+        self.trial: list[Tensor] = []
+
+    def _enough_depth(self) -> int:
+        """On a posterior that the metric has made round, the last doubling before a U-turn is wasted.
+
+        It carries a chain to the far side, which costs half of all the work and leaves spreads and tails worse
+        explored. So if warm-up's trajectories all turned by then, they are stopped one doubling sooner.
+        """
+        depth = ceil(log2(1 + _FAR_ENOUGH / max(self.warm.step_size[0].item(), 1e-9)))
+        lengths = torch.cat(self.lengths[-25:]) if len(self.lengths) >= 25 else None
+        turned = lengths is not None and (lengths >= 2 ** (depth + 1)).double().mean() <= 0.01
+        return depth if turned else self.method.max_depth
 
     def move(self, state: Bundle, step_size: Bundle, metric: Bundle, haste: int) -> tuple[Bundle, Tensor]:
         # Long trajectories under a poor metric cost much and teach little.
@@ -102,13 +116,18 @@ class NutsChains(Chains):
             self.method.max_depth, max(10 - haste - (haste > 0), 5) if haste else self.method.max_depth
         )
         tree = self.transition(state, step_size, metric, depth)
+        self.lengths.append(tree.steps.clone())
         return tree, torch.where(tree.steps > 0, tree.acceptance / tree.steps, self.acceptance - 0.1)
 
     def exhausted(self, share: float = 1) -> bool:
         return self.transition.gradients * self.count * (self.target.work + CALL_WORK) > share * self.budget
 
     def step(self) -> Record:
-        self.state = self.transition(self.state, *self.settings)
+        self.state = self.transition(self.state, *self.settings, self.depth)
+        if self.depth < self.method.max_depth and len(self.trial) < _TRIAL:
+            self.trial.append(self.state.position.clone())
+            if len(self.trial) == _TRIAL and _memory(torch.stack(self.trial, 1)) > _SLUGGISH:
+                self.depth = self.method.max_depth
         return self.state.copies(
             "position", "log_density", "energy", "acceptance", "steps", "diverged", "stopped"
         )
@@ -128,7 +147,7 @@ class NutsChains(Chains):
     def review(self, kept: Record) -> Diagnostics:
         traces = {name: kept[name].numpy(force=True) for name in ("log_density", "energy", "steps")}
         traces["diverging"] = kept["diverged"].numpy(force=True) > 0
-        depth_hits = int((kept["stopped"] == 0).sum())
+        depth_hits = int(((kept["stopped"] == 0) & (kept["steps"] >= 2**self.method.max_depth - 1)).sum())
         figures = {
             "depth_hits": depth_hits,
             "acceptance": float(kept["acceptance"].sum() / kept["steps"].sum()),
@@ -139,3 +158,13 @@ class NutsChains(Chains):
         hit = f"{depth_hits} trajectories reached the depth limit. That costs time, not accuracy."
         found = Diagnostics(notes=(hit,) if depth_hits else (), figures=figures, traces=traces)
         return review_energy(traces["diverging"], traces["energy"]) + found + self.target.notes
+
+
+def _memory(positions: Tensor) -> float:
+    """The greatest lag-1 autocorrelation of positions shaped (chain, draw, size)."""
+    deviations = positions - positions.mean((0, 1))
+    return (
+        ((deviations[:, 1:] * deviations[:, :-1]).mean((0, 1)) / deviations.square().mean((0, 1)))
+        .max()
+        .item()
+    )

@@ -17,7 +17,7 @@ from pyrometer.inference.problem import Problem
 
 Record = dict[str, Tensor]
 MOST_VALUES = 250_000_000  # numbers kept by a run that chooses its own length: 2 GB in float64
-_GLANCED, _CHECKED = 6, 600  # scalars
+_GLANCED, _CHECKED = 6, 100  # scalars
 FEWEST_EFFECTIVE = 400  # what a run of a fixed length must reach (Vehtari et al. 2021)
 
 
@@ -117,7 +117,7 @@ class Sampler(ABC):
 
     def _mixing(self, draws: Sites, ess: float, last: bool) -> Diagnostics:
         """ArviZ takes milliseconds a scalar, so a look at the likeliest culprits comes first."""
-        if not last and sum(values[0, 0].size for values in draws.values()) > 4 * _GLANCED:
+        if not last and sum(values[0, 0].size for values in draws.values()) > _CHECKED // 2:
             glance = review_mixing(suspects(draws, _GLANCED), ess, self.r_hat)
             if not glance.ok:
                 return glance

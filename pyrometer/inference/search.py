@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,10 +19,15 @@ _MOST_MODES = 8
 _MINOR = 7.0  # a mode this many nats below the heaviest holds under a thousandth of the mass
 
 
-def maximise(
-    slope: Slope, position: Tensor, iterations: int, tolerance: float
-) -> tuple[Tensor, Tensor, Tensor]:
-    """L-BFGS on each row of `position`, one evaluation an iteration. Returns positions, values and scales.
+class Climbed(NamedTuple):
+    position: Tensor
+    value: Tensor
+    scale: Tensor
+    converged: Tensor
+
+
+def maximise(slope: Slope, position: Tensor, iterations: int, tolerance: float) -> Climbed:
+    """L-BFGS on each row of `position`, one evaluation an iteration.
 
     It uses the compact form of Byrd, Nocedal and Schnabel (1994) and the diagonal update of Gilbert and
     Lemaréchal (1989), which copes with latents whose scales differ by many orders.
@@ -62,7 +68,7 @@ def maximise(
         )
         if (calm >= 3).sum() >= len(calm) - len(calm) // 16:  # among many restarts, a few always crawl
             break
-    return position, value, scaling.sqrt()
+    return Climbed(position, value, scaling.sqrt(), calm >= 3)
 
 
 def _newton_direction(moves: Tensor, bends: Tensor, scaling: Tensor, gradient: Tensor) -> Tensor:
@@ -91,9 +97,11 @@ def find_frames(target: Target, thorough: bool = False) -> list[Frame]:
     elements = len(target.hierarchical)
     target.centre(torch.zeros(elements, dtype=torch.float64, device=target.space.device))
     starts = target.starts((128 if thorough else 16) if is_tiny(target) else 8).position
-    positions, values, scales = maximise(slope, starts, iterations=300, tolerance=1e-3 * target.size**0.5)
+    positions, values, scales, converged = maximise(
+        slope, starts, iterations=300, tolerance=1e-3 * target.size**0.5
+    )
     order = values.nan_to_num(-torch.inf).argsort(descending=True)
-    peaks = _peaks(slope, positions[order], values[order])
+    peaks = _peaks(slope, positions[order], values[order], converged[order])
     found = target(positions[order])
     if elements:
         scales[:, target.hierarchical] *= found.log_scale.exp()[order.argsort()]
@@ -143,11 +151,12 @@ def _local(slope: Slope, loc: Tensor, scale: Tensor) -> Frame:
     return replace(frame, elbo=(slope(top.loc[None])[0][0] - len(loc) / 2 + frame.log_det()).item())
 
 
-def _peaks(slope: Slope, positions: Tensor, values: Tensor) -> list[int]:
-    """Among end points sorted by height, those with a valley between them and each higher one."""
+def _peaks(slope: Slope, positions: Tensor, values: Tensor, converged: Tensor) -> list[int]:
+    """Among end points sorted by height, the first, and those that converged with a valley between them and each higher one."""
     size, peaks = positions.shape[1], [0]
     shares = torch.linspace(0.1, 0.9, 8, dtype=torch.float64, device=positions.device)[:, None]
-    left = (values > values[0] - 25 - 2 * size).nonzero()[1 : None if size <= DENSE_UP_TO else 1, 0]
+    left = (converged & (values > values[0] - 25 - 2 * size)).nonzero()[:, 0]
+    left = left[left > 0] if size <= DENSE_UP_TO else left[:0]
     while len(left) and len(peaks) < _MOST_MODES:
         lines = torch.lerp(positions[left, None], positions[peaks[-1]], shares)
         lowest = slope(lines.flatten(0, 1))[0].reshape(len(left), -1).amin(1)

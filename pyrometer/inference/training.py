@@ -152,7 +152,7 @@ def _polished(objective: Objective) -> Tensor:
     for _ in range(
         8
     ):  # afresh, since what it has learned of the curvature far from the top misleads it there
-        polished, value, _ = maximise(slope, polished, iterations, tolerance=1e-6)
+        polished, value, *_ = maximise(slope, polished, iterations, tolerance=1e-6)
         if not value > level + 0.01:
             break
         level = value.item()

@@ -62,6 +62,10 @@ class Memory:
             element = code.pure(f"extractelement {reals} {value.real}, i32 {lane}")
             code.do(f"store double {element}, ptr {self._address(view, index, lane)}")
 
+    def integer(self, view: View, *index: Position) -> Index:
+        """An element of a constant that holds integers."""
+        return Index(self.code, self.code.pure(f"load i64, ptr {self._address(view, index)}"))
+
     def read(self, view: View, index: Sequence[Position]) -> Lanes:
         if view not in self.held:
             self.held[view] = self.load(view, *index)
@@ -86,7 +90,7 @@ class Memory:
     def _position(self, lookup: Lookup, index: Sequence[Position], lane: int) -> Index:
         code, positions = self.code, lookup.positions
         if positions.buffer.dtype == torch.int64 and positions.buffer.data is not None:
-            return Index(code, code.pure(f"load i64, ptr {self._address(positions, index)}"))
+            return self.integer(positions, *index)
         # A computed position is wrapped as Python's are, then held in range: a NaN must not reach an address.
         value = self.read(positions, index)
         value = (value < 0).where(value + lookup.size, value)

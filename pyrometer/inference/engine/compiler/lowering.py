@@ -100,7 +100,7 @@ class Lowering:
             first = values[(slice(None),) * dim + (slice(1),)]
             if values.size and (values.take([-1], dim) == first).all() and (values == first).all():
                 values = first
-        data = torch.from_numpy(np.array(values, order="C").reshape(-1))
+        data = torch.from_numpy(np.ascontiguousarray(values).reshape(-1))
         buffer = Buffer(len(data), dtype, varying=False, data=data)
         if len(data) <= 64:
             buffer = self.memo.setdefault((dtype, data.numpy().tobytes()), buffer)
@@ -140,9 +140,13 @@ class Lowering:
     def resolve(self, view: View) -> View:
         """Where the elements of one of the graph's views are to be found."""
         if view.buffer.data is not None:
-            if view not in self.memo:
-                self.memo[view] = self.constant(view.of(view.buffer.data))
-            return self.memo[view]
+            order = sorted(
+                range(view.ndim), key=lambda dim: -view.strides[dim]
+            )  # one copy serves its transposes
+            stored = view.pick(order)
+            if stored not in self.memo:
+                self.memo[stored] = self.constant(stored.of(view.buffer.data))
+            return self.memo[stored].pick([order.index(dim) for dim in range(view.ndim)])
         layout, value = self.bound[view.buffer]
         if isinstance(value, View):
             found = _through(view, layout, value)

@@ -5,15 +5,16 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
+from scipy.sparse import coo_array
 
+from pyrometer.inference.engine.compiler import sparse
 from pyrometer.inference.engine.compiler.emit import COMBINE, Memory
 from pyrometer.inference.engine.compiler.lowering import NEUTRAL, Kernel, Lowering, same
-from pyrometer.inference.engine.graph import Buffer, Lookup, View
+from pyrometer.inference.engine.graph import Buffer, View
 
 _PANEL = 6  # rows summed at once: with 8 lanes, 12 of AVX2's 16 registers
 _SMALL = 256  # multiplications below which a product is an ordinary statement
-_SPARSE = 0.24  # a gathered multiply-add costs about four dense ones
+_SPARSE = 0.35  # a gathered multiply-add costs about three dense ones
 
 
 def product(low: Lowering, left: Any, right: Any) -> View | None:
@@ -25,7 +26,8 @@ def product(low: Lowering, left: Any, right: Any) -> View | None:
         return result and result.without(result.ndim - 1)
     if not isinstance(left, View):
         entries = left.to_sparse_coo().coalesce()
-        return _sparse(low, *entries.indices().numpy(), entries.values().numpy(), left.shape[0], right)
+        matrix = coo_array((entries.values().numpy(), tuple(entries.indices().numpy())), tuple(left.shape))
+        return sparse.product(low, sparse.by_rows(matrix), False, left.shape[0], right)
     if left.ndim == 1:
         result = product(low, left.unsqueeze(0), right)
         return result and result.without(0)
@@ -45,10 +47,8 @@ def _dense(low: Lowering, left: View, right: View) -> View:
         low.put(out.unsqueeze(-1).expand([*out.shape, inner]), operator.mul, *factors, combine="add")
         return out
     whole = rows - rows % _PANEL
-    if left.buffer.data is not None and not stack:
-        values = left.of(left.buffer.data).numpy()
-        if np.count_nonzero(values) < _SPARSE * values.size:
-            return _sparse(low, *values.nonzero(), values[values != 0], rows, right)
+    if left.buffer.data is not None and not stack and (found := _sparse(low, left, right)):
+        return found
     for start, count, height in ((0, whole, _PANEL), (whole, rows - whole, rows - whole)):
         if count:
             panels, target = (_panels(view.narrow(-2, start, count), height) for view in (left, out))
@@ -80,30 +80,18 @@ def _emit_product(memory: Memory, out: View, left: View, right: View) -> None:
             memory.store(out, total.get(), *panel, row, column)
 
 
-def _sparse(
-    low: Lowering, rows: np.ndarray, inner: np.ndarray, values: np.ndarray, size: int, right: View
-) -> View:
-    # Neighbouring entries go to different rows, so that no sum waits on the last, and to near ones, for the cache.
-    order = np.lexsort((inner, rows // 64))
-    shape = (len(order), right.shape[1])
-
-    def spread(array: np.ndarray, dtype: torch.dtype) -> View:
-        return low.constant(torch.from_numpy(array[order])[:, None], dtype).expand(shape)
-
-    def looked_up(view: View, positions: np.ndarray) -> View:
-        lookup = Lookup(spread(positions, torch.int64), view.strides[0], view.shape[0])
-        return view.pick([None, 1]).expand(shape)._replace(lookups=(lookup,))
-
-    out = low.fresh([size, shape[1]], right)
-    low.put(out, same, 0.0)
-    low.put(
-        looked_up(out, rows),
-        operator.mul,
-        spread(values, torch.float64),
-        looked_up(right, inner),
-        combine="add",
-    )
-    return out
+def _sparse(low: Lowering, left: View, right: View) -> View | None:
+    """The product by `sparse`, if the constant `left` is mostly zeros."""
+    transposed = left.shape[0] < left.shape[1]
+    tall = left.transposed() if transposed else left
+    if (_sparse, tall) not in low.memo:
+        assert tall.buffer.data is not None
+        values = tall.of(tall.buffer.data).numpy()
+        low.memo[_sparse, tall] = np.count_nonzero(values) < _SPARSE * values.size and sparse.by_rows(
+            coo_array(values)
+        )
+    rows = low.memo[_sparse, tall]
+    return sparse.product(low, rows, transposed, left.shape[0], right) if rows else None
 
 
 def cholesky(low: Lowering, x: View) -> View:
