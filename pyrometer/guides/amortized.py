@@ -85,7 +85,7 @@ class Amortized(Guide):
         sd = frame.conditional_sd()
         factor = torch.linalg.qr(frame.factor[kept].T).R.T if frame.dense and kept.any() else sd[kept]
         self.gaussian = Gaussian(
-            Frame(frame.loc[kept], factor, frame.shrink), correlated=0 < kept.sum() <= 100
+            Frame(frame.loc[kept], factor, frame.shrink), correlated=0 < int(kept.sum()) <= 100
         )
         starts = self._starts(frame.loc, (sd * frame.shrink).log())
         self.shapes = [each.shape[1:] for each in starts]

@@ -43,7 +43,7 @@ class Guide(nn.Module):
     strata = 1  # the particles of a step must be a multiple of this
     particles = 8
     multimodal = False  # whether it is worth a thorough search for modes
-    annealing = 0  # steps before the objective stops changing
+    annealing = 0  # steps for which the rate is held, as while the objective is changing
     largest: ClassVar[float] = torch.inf  # the most latents that it serves
     is_point = False
 

@@ -34,7 +34,8 @@ class Flow(Guide):
 
     def build(self, frames: Sequence[Frame]) -> None:
         size = self.space.size
-        self.particles = 64 if size <= 2 else 8
+        # The split of mass between modes moves the ELBO very little, so it takes a quiet gradient and time to settle.
+        self.particles, self.annealing = (512, 300) if size <= 2 else (8, 0)
         self.gaussian = Gaussian(_covering(frames), correlated=size <= 100)
         spline: dict[str, Any] = {
             "univariate": MonotonicRQSTransform,
@@ -42,13 +43,14 @@ class Flow(Guide):
         }
         kinds = [spline, {}, {}, spline] if size <= _SPLINES_UP_TO else [{}, {}]
         orders = [torch.arange(size), torch.arange(size).flip(0)]
-        self.layers: Any = nn.ModuleList(
+        layers: Any = nn.ModuleList(
             MaskedAutoregressiveTransform(
                 size, order=orders[number % 2], hidden_features=[self.hidden], activation=nn.Tanh, **kind
             )
             for number, kind in enumerate(kinds)
         ).double()
-        for layer in self.layers:  # start at the identity
+        self.layers = layers
+        for layer in layers:  # start at the identity
             for weight in layer.hyper[-1].parameters() if size > 1 else layer.parameters():
                 nn.init.zeros_(weight)
             if size > 1:

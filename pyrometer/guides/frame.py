@@ -30,7 +30,7 @@ class Frame:
         return self.loc + self.spread(u)
 
     def inverse(self) -> "Frame":
-        linear = Frame(self.loc, torch.linalg.inv(self.factor) if self.dense else 1 / self.factor)
+        linear = Frame(self.loc, torch.linalg.inv_ex(self.factor).inverse if self.dense else 1 / self.factor)
         return Frame(-linear.spread(self.loc), linear.factor)
 
     def log_det(self) -> Tensor:
@@ -38,4 +38,4 @@ class Frame:
 
     def conditional_sd(self) -> Tensor:
         """Each coordinate's sd with the others held fixed, which is what a mean-field guide finds."""
-        return 1 / torch.linalg.inv(self.factor).norm(dim=0) if self.dense else self.factor
+        return 1 / self.inverse().factor.norm(dim=0) if self.dense else self.factor

@@ -49,9 +49,8 @@ class Mixture(Guide):
         self.strata = self.asked or (4 if len(frames) <= 4 else 8)
         frames, size = frames[: self.strata], self.space.size
         homes = torch.arange(self.strata) % len(frames)
-        self.components: Any = nn.ModuleList(
-            Gaussian(frames[home], size <= _CORRELATED_UP_TO) for home in homes
-        )
+        self.components = [Gaussian(frames[home], size <= _CORRELATED_UP_TO) for home in homes]
+        self.registered = nn.ModuleList(self.components)
         self.inverses = [each.frame.inverse() for each in self.components]
         for each in self.components[len(frames) :]:  # components that share a mode must differ, to part ways
             each.shift.data += 0.5 * each.frame.shrink * torch.randn(size) / size**0.5

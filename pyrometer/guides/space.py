@@ -86,29 +86,36 @@ class Space:
 
     def unconstrain(self, values: Mapping[str, Tensor]) -> Tensor:
         """The vector at which the continuous sites take `values`."""
-        transforms = {name: latent.transform for name, latent in self.latents.items()}
+        transforms: dict[str, Any] = {name: latent.transform for name, latent in self.latents.items()}
         if None in transforms.values():
             with poutine.block(), rows():
                 sites = self.trace(poutine.condition(data=dict(values))).nodes
             transforms = {name: to_support(sites[name]["fn"]) for name in transforms}
         return torch.cat(
             [transform.inv(values[name]).flatten().double() for name, transform in transforms.items()]
-        )  # type: ignore[union-attr]
+        )
 
     def complete(self, values: Mapping[str, Tensor], wanted: list[str]) -> dict[str, Tensor]:
         """`values`, with the `wanted` deterministic sites, and the missing discrete ones drawn given the rest."""
-        missing = [name for name in self.discrete if name not in values]
-        if not missing and not wanted:
-            return dict(values)
-        run = poutine.condition(self.call, data=dict(values))
+        values, missing = dict(values), [name for name in self.discrete if name not in values]
         if missing:
+            run = poutine.block(
+                poutine.condition(self.call, data=values),
+                lambda site: site["infer"].get("_deterministic", False),
+            )
             marked = poutine.infer_config(run, lambda site: _PARALLEL if site["name"] in missing else {})
-            run = infer_discrete(marked, first_available_dim=-1 - self.found.batch_dims)
+            sites = self._sites(infer_discrete(marked, first_available_dim=-1 - self.found.batch_dims))
+            values |= {
+                name: sites[name]["value"].reshape(self.discrete[name]["value"].shape) for name in missing
+            }
+        if wanted:
+            sites = self._sites(poutine.condition(self.call, data=values))
+            values |= {name: sites[name]["value"] for name in wanted}
+        return values
+
+    def _sites(self, run: Callable[[], Any]) -> Any:
         with poutine.block(), rows():
-            sites = poutine.trace(run).get_trace().nodes
-        shapes = {name: self.discrete[name]["value"].shape for name in missing}
-        shapes |= {name: self.found.deterministic[name] for name in wanted}
-        return dict(values) | {name: sites[name]["value"].reshape(shape) for name, shape in shapes.items()}
+            return poutine.trace(run).get_trace().nodes
 
     def anywhere(self) -> Tensor:
         return self.flat(lambda latent: latent.centre + latent.spread * torch.rand_like(latent.centre))

@@ -75,7 +75,7 @@ def to_support(fn: Any) -> Transform:
     if not isinstance(base, torch.distributions.MixtureSameFamily):
         return biject_to(fn.support)
     return biject_to(
-        constraints.independent(base.component_distribution.support, fn.event_dim - base.event_dim)
+        constraints.independent(base.component_distribution.support, fn.event_dim - len(base.event_shape))
     )
 
 

@@ -14,6 +14,7 @@ from pyrometer.inference.target import Target
 
 Slope = Callable[[Tensor], tuple[Tensor, Tensor]]
 _MEMORY = 16
+_NECK = 1e-5
 _SHARPNESS = 10
 _MOST_MODES = 8
 _MINOR = 7.0  # a mode this many nats below the heaviest holds under a thousandth of the mass
@@ -88,7 +89,15 @@ def is_tiny(target: Target) -> bool:
 
 def find_frames(target: Target, thorough: bool = False) -> list[Frame]:
     """A Gaussian for each distinct mode that matters, the heaviest first, in centred coordinates."""
+    frames = _search(target, thorough, iterations=300)
+    # A funnel that no centring removed draws an optimiser down its neck, where there is no mass. Then one that
+    # stops early does better.
+    if (frames[0].conditional_sd() < _NECK * (1 + frames[0].loc.abs())).any():
+        return max(frames, _search(target, thorough, iterations=6), key=lambda found: found[0].elbo)
+    return frames
 
+
+def _search(target: Target, thorough: bool, iterations: int) -> list[Frame]:
     def slope(position: Tensor) -> tuple[Tensor, Tensor]:
         found = target(position)
         return found.log_density, found.gradient
@@ -96,9 +105,11 @@ def find_frames(target: Target, thorough: bool = False) -> list[Frame]:
     # Centred, a hierarchical model's density grows without bound as its scale shrinks. Non-centred it does not.
     elements = len(target.hierarchical)
     target.centre(torch.zeros(elements, dtype=torch.float64, device=target.space.device))
-    starts = target.starts((128 if thorough else 16) if is_tiny(target) else 8).position
+    starts = target.starts(
+        (max(128, 1024 // max(target.size, 4) // 8 * 8) if thorough else 16) if is_tiny(target) else 8
+    ).position
     positions, values, scales, converged = maximise(
-        slope, starts, iterations=300, tolerance=1e-3 * target.size**0.5
+        slope, starts, iterations, tolerance=1e-3 * target.size**0.5
     )
     order = values.nan_to_num(-torch.inf).argsort(descending=True)
     peaks = _peaks(slope, positions[order], values[order], converged[order])

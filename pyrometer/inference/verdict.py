@@ -30,7 +30,7 @@ from pyrometer.inference.target import Target
 if TYPE_CHECKING:
     from pyrometer.inference.svi import SVI
 
-_SHORT = NUTS(ess=400, r_hat=1.03, max_draws=1500)
+_SHORT = NUTS(ess=400, r_hat=1.03, max_draws=4000)
 _SHORT_BUDGET = 4e11  # operations: under a minute on two cores
 _SHORT_GRADIENTS = 40_000  # what the short run takes on a kind posterior
 _WEIGHING_BUDGET = 2e10
@@ -63,7 +63,7 @@ def judge(
         if weights is not None:
             own = identified(problem, sites)
             ess = 1 / np.square(weights).sum()
-            table = agreement(own, own, weights) if tail["k_hat"] < 0.7 else None
+            table = agreement(own, own, weights) if tail["k_hat"] < 0.7 or ess > 0.97 * len(weights) else None
             if (
                 table is not None
                 and ess > 0.75 * len(weights)

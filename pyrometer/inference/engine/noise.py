@@ -69,8 +69,9 @@ class Noise(Interceptor):
             case "bernoulli" | "bernoulli_":
                 chance = second if isinstance(second, Tensor | float) else first
                 return (self.uniform(first) < chance).to(first.dtype)
-            case "multinomial" if second == 1:  # the first of independent exponential clocks to ring
-                return (first / -torch.log1p(-self.uniform(first))).argmax(-1, keepdim=True)
+            case "multinomial" if second == 1 or third:  # the first of independent exponential clocks to ring
+                rates = first[..., None, :].expand(*first.shape[:-1], second, -1)
+                return (rates / -torch.log1p(-self.uniform(rates))).argmax(-1)
             case "_standard_gamma":
                 return self._log_gamma(first).exp().to(first.dtype).clamp(min=torch.finfo(first.dtype).tiny)
             case "_sample_dirichlet":
