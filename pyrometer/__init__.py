@@ -27,10 +27,12 @@ _HOMES = {
     "InputError": "errors",
     "Unsupported": "errors",
 }
-__all__ = list(_HOMES)
+__all__ = [*_HOMES, "plot"]
 
 
 def __getattr__(name: str) -> Any:
+    if name == "plot":
+        return import_module("pyrometer.report.plot")
     if name not in _HOMES:
         raise AttributeError(f"module 'pyrometer' has no attribute {name!r}")
     return getattr(import_module(f"pyrometer.{_HOMES[name]}"), name)

@@ -21,6 +21,7 @@ from pyrometer.inference.workers import Workers, mapper
 from pyrometer.models import scenario_class
 from pyrometer.models.regression.online import Online
 from pyrometer.report.text import comparison_text
+from pyrometer.report.verdict import verdict_html
 
 ALL_METHODS = METHODS | {"online": Online}
 
@@ -30,6 +31,15 @@ class Comparison(comparison.Comparison):
 
     def __repr__(self) -> str:
         return comparison_text(self)
+
+    def _repr_html_(self) -> str:
+        return verdict_html(self)
+
+    def report(self, path: PathLike) -> None:
+        """Write the verdict and every picture as one HTML page, which opens offline."""
+        from pyrometer.report.page import write_page  # matplotlib takes half a second to import
+
+        write_page(self, path)
 
 
 def scenario(name: str, data: Any = None, *, seed: int = 0, **options: Any) -> Problem:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from html import escape
 from typing import Any
 
 import numpy as np
@@ -68,6 +69,12 @@ class Fit:
             )
         summary = pd.concat(parts)
         return summary.join(mixing(draws)) if isinstance(self.method, Sampler) else summary
+
+    def brief(self, most: int = 40) -> pd.DataFrame:
+        """The summary of as many of the smallest sites as fit in `most` rows."""
+        sizes = pd.Series({name: np.prod(values.shape[2:]) for name, values in self.draws.items()})
+        fitting = sizes.sort_values(kind="stable").cumsum()[sizes.index] <= most
+        return self.summary(sizes.index[fitting]) if fitting.any() else pd.DataFrame()
 
     def monte_carlo_error(self) -> pd.DataFrame:
         """Each scalar's mcse_mean and mcse_sd, and its autocorrelation at lag 1."""
@@ -141,7 +148,26 @@ class Fit:
         groups = {group: values for group, values in groups.items() if values}
         return arviz.from_dict(**groups) if arviz.__version__.startswith("0.") else arviz.from_dict(groups)
 
-    def __repr__(self) -> str:
+    @property
+    def _title(self) -> str:
         subject = self.scenario.name if self.scenario else self.problem.name if self.problem else "a model"
         tier = self.tier + (f", as {self.reason}" if self.reason else "")
-        return f"Fit of {subject} by {self.method.name} in {self.seconds:.1f} s ({tier}): {self.diagnostics}"
+        return f"Fit of {subject} by {self.method.name} in {self.seconds:.1f} s ({tier})"
+
+    def __repr__(self) -> str:
+        return f"{self._title}: {self.diagnostics}"
+
+    def _repr_html_(self) -> str:
+        """For notebooks. It is plain, so that it takes the notebook's own look."""
+        found, table = self.diagnostics, self.brief(20)
+        figures = ", ".join(f"{name} {value:.5g}" for name, value in found.figures.items())
+        verdict = "✓ Passed its checks" if found.ok else "✗ Do not trust"
+        points = "".join(f"<li>{escape(each)}</li>" for each in (*found.problems, *found.notes))
+        left = sum(int(np.prod(values.shape[2:])) for values in self.draws.values()) - len(table)
+        parts = [
+            f"<p><b>{verdict}.</b> {escape(self._title)}<br><small>{escape(figures)}</small></p>",
+            f"<ul>{points}</ul>" if points else "",
+            table.to_html(float_format="{:.4g}".format, na_rep="", border=0) if len(table) else "",
+            f"<p><small>{left:,} more scalars are in <code>summary()</code>.</small></p>" if left else "",
+        ]
+        return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'

@@ -85,6 +85,9 @@ class GeneExpression(Scenario):
         elpd = scores.elpd(self._predictive(posterior, data).log_density(y))
         return pd.Series(point_scores(y, self.predict(posterior, data, 0.9)) | {"elpd": elpd})
 
+    def outcomes(self, data: pd.DataFrame) -> np.ndarray:
+        return self._target(data)
+
     def pit(self, posterior: Posterior, data: pd.DataFrame) -> np.ndarray:
         return self._predictive(posterior, data).cdf(self._target(data))
 

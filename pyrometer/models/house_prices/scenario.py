@@ -92,6 +92,9 @@ class HousePrices(Regression):
     def score(self, posterior: Posterior, data: Data) -> pd.Series:
         return self._log_price(posterior, *self.predictor(posterior, data)[1:]).scores(self.observed(data))
 
+    def outcomes(self, data: Data) -> np.ndarray:
+        return np.exp(self.observed(data))
+
     def pit(self, posterior: Posterior, data: Data) -> np.ndarray:
         log_price = self._log_price(posterior, *self.predictor(posterior, data)[1:])
         return stdtr(log_price.freedom, (self.observed(data) - log_price.centre) / log_price.scale)

@@ -138,6 +138,9 @@ class Recommender(Scenario):
         elpd = total / len(rating) - np.log(self.scale)
         return pd.Series(point_scores(rating, self.predict(posterior, data, 0.9)) | {"elpd": elpd})
 
+    def outcomes(self, data: pd.DataFrame) -> np.ndarray:
+        return self._ratings(data)
+
     def pit(self, posterior: Posterior, data: pd.DataFrame) -> np.ndarray:
         standard = (self._ratings(data) - self.centre) / self.scale
         return np.concatenate([part.cdf(standard[rows]) for rows, part in self._batches(posterior, data)])

@@ -204,6 +204,10 @@ class Regression(Scenario):
             column(data.load(self.target) if isinstance(data, Batches) else data, self.target)
         )
 
+    def outcomes(self, data: Data) -> np.ndarray:
+        """Each row's target, in the units of `predict`."""
+        return self.observed(data)
+
     def _features(self, table: pd.DataFrame) -> tuple[Encoder, list[str], list[str]]:
         """The encoder, and the exact names of the groups and slopes."""
         try:

@@ -95,6 +95,11 @@ class Retention(Scenario):
     def score(self, posterior: Posterior, data: pd.DataFrame) -> pd.Series:
         return _scores(*self._cases(data), lambda code: self._rates(posterior, code))
 
+    def outcomes(self, data: pd.DataFrame) -> np.ndarray:
+        """The share of each row's customers who stayed."""
+        customers, retained = self._counts(data)
+        return retained / np.where(customers > 0, customers, np.nan)
+
     def pit(self, posterior: Posterior, data: pd.DataFrame) -> np.ndarray:
         return _checks(*self._cases(data), lambda code: self._rates(posterior, code))[2]
 

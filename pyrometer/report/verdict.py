@@ -1,0 +1,111 @@
+"""The head of the report, which is also what a notebook shows: what to use, and what the rest get wrong."""
+
+from typing import NamedTuple
+
+import pandas as pd
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from pyrometer.inference.comparison import Comparison
+from pyrometer.report.colours import MUTED, colours_of
+from pyrometer.report.text import figures
+
+TEMPLATES = Environment(
+    loader=PackageLoader("pyrometer.report"),
+    autoescape=True,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_MEANINGS = {
+    "seconds": "Time to fit, without the checks",
+    "elbo": "Evidence lower bound: among guides, higher is closer to the posterior",
+    "k_hat": "Pareto shape of the importance weights: above 0.7 the guide has too thin a tail",
+    "r_hat": "Disagreement between chains: at most 1.01 is good",
+    "ess": "Effective draws of the worst scalar",
+    "mean_error": "The worst error of a mean, in the reference's sds",
+    "sd_ratio": "The least and greatest sd, as a share of the reference's",
+}
+
+
+class Entry(NamedTuple):
+    """A method's line. `kind` is best, ok, doubt, failed or baseline, and `bar` its share of the longest time."""
+
+    name: str
+    kind: str
+    status: str
+    findings: tuple[str, ...]
+    colour: str
+    time: str
+    bar: float
+
+
+def verdict_html(comparison: Comparison) -> str:
+    table, best, shades = comparison.table, comparison.best, colours_of(comparison.fits)
+    entries = [
+        Entry(
+            name,
+            *_judged(comparison, name),
+            shades.get(name, MUTED),
+            _time(seconds),
+            seconds / max(table.seconds.max(), 1e-9),
+        )
+        for name, seconds in table.seconds.items()
+    ]
+    order = ["best", "ok", "doubt", "failed", "baseline"]
+    shown = figures(comparison).loc[table.seconds.notna()]
+    return TEMPLATES.get_template("verdict.html").render(
+        best=best,
+        summary=_summary(comparison),
+        entries=sorted(entries, key=lambda entry: order.index(entry.kind)),
+        notes=dict.fromkeys(note for fit in comparison.fits.values() for note in fit.diagnostics.notes),
+        columns={column: _MEANINGS.get(column, "On held-out rows") for column in shown},
+        lines=list(shown.itertuples(name=None)),
+    )
+
+
+def _judged(comparison: Comparison, name: str) -> tuple[str, str, tuple[str, ...]]:
+    status, _, why = comparison.table.verdict[name].partition(": ")
+    if name not in comparison.fits:
+        return (
+            status,
+            status.capitalize(),
+            (why[:1].upper() + why[1:] + "." if status == "baseline" else why,),
+        )
+    problems = comparison.fits[name].diagnostics.problems
+    if problems:
+        return "doubt", "Do not trust", problems
+    if name == comparison.reference:
+        said = "Passed its own checks, and is the reference that the others are measured against."
+    elif name in comparison.agreements and comparison.fits[name].method.name != "map":
+        said = f"Passed its own checks, and agrees with {comparison.reference}."
+    elif comparison.fits[name].method.name == "map":
+        said = "Found a mode. It is one point, with no uncertainty."
+    else:
+        said = "Passed its own checks."
+    return ("best", "Use this", (said,)) if name == comparison.best else ("ok", "Sound", (said,))
+
+
+def _summary(comparison: Comparison) -> str:
+    best, fits, seconds = comparison.best, comparison.fits, comparison.table.seconds
+    if best is None:
+        return "Read what each gets wrong before using any." if fits else "Each one's error is below."
+    passed = [name for name, fit in fits.items() if fit.diagnostics.ok]
+    if len(fits) == 1:
+        return f"It passed every check, in {_time(seconds[best])}."
+    if len(passed) == 1:
+        return f"It is the only method that passed every check, and it took {_time(seconds[best])}."
+    slowest = max(passed, key=seconds.__getitem__)
+    return (
+        f"It is the quickest of the {len(passed)} methods that passed every check: "
+        f"{_time(seconds[best])}, against {_time(seconds[slowest])} for {slowest}."
+    )
+
+
+def _time(seconds: float) -> str:
+    if pd.isna(seconds):
+        return ""
+    return (
+        f"{seconds:,.{0 if seconds >= 20 else 1 if seconds >= 0.5 else 2}f} s"
+        if seconds >= 0.01
+        else "<0.01 s"
+    )
