@@ -1,8 +1,9 @@
 """Langevin dynamics: on mini-batches, or Metropolis-adjusted on all the rows."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from math import ceil
-from typing import ClassVar
+from typing import ClassVar, Protocol
 
 import numpy as np
 import torch
@@ -28,6 +29,16 @@ from pyrometer.inference.target import Point, Target, space_of
 _LONGEST_STEP = 0.5  # in posterior sds; beyond it, skew and heavy tails bring a visible bias
 _NOISE_HEAT = 0.03  # the share of variance that the batches' noise may add
 _MOST_VALUES = 40_000_000
+_MOST_MOVES = 1_000_000_000  # of one latent in one chain, under a given metric: about two minutes on a core
+
+
+class Preconditioner(Protocol):
+    """A linear map Σ^½, on the last dimension of a batch of flat unconstrained vectors."""
+
+    def forward(self, u: Tensor) -> Tensor: ...
+
+    def pull(self, gradient: Tensor) -> Tensor:
+        """The transpose of `forward`."""
 
 
 @stored("sgld")
@@ -42,12 +53,16 @@ class SGLD(Sampler):
     step: ε, in posterior sds. Left out, the largest that is stable and keeps the batches' noise small.
     batch_size: rows a step, or a number for each plate by name. Left out, what the model's plates ask for.
     adjusted: accept or reject each step, on all the rows (Roberts and Tweedie 1996). There is then no bias.
+    init, metric: the sites' values at the posterior's centre, and a `Preconditioner`. Given together, they replace
+        the search, which on a very large model is slow and finds only a diagonal.
     """
 
     name: ClassVar[str] = "sgld"
     step: float | None = None
     batch_size: BatchSize = None
     adjusted: bool = False
+    init: Mapping[str, Tensor] | None = None
+    metric: Preconditioner | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -58,6 +73,12 @@ class SGLD(Sampler):
 
     def start(self, problem: Problem, context: Context) -> Chains:
         space = space_of(problem, context)
+        if self.init is not None or self.metric is not None:
+            if self.init is None or self.metric is None or self.init.keys() != space.latents.keys():
+                raise InputError(f"Give metric together with init, for the sites {', '.join(space.latents)}.")
+            if self.adjusted or self.batch_size is not None:
+                raise InputError("With a given metric, leave adjusted and batch_size out.")
+            return _Preconditioned(self, Target(space, context), space.unconstrain(self.init), self.metric)
         target = Target(space, context, recentre=True)
         state, metric = searched_start(target, len(target.spread_chains(self.chains).log_density))
         if self.adjusted or isinstance(metric, Dense):
@@ -132,12 +153,11 @@ class _Unadjusted(Chains):
         return self.estimate(position, Bundle.shared(self.batches.next())).value
 
     def _safe_step(self, position: Tensor) -> float:
-        exact, direction = self.target(position).gradient, torch.randn_like(position)
-        for _ in range(20):  # the greatest curvature, by power iteration
-            direction = direction / direction.norm(dim=1, keepdim=True)
-            moved = self.target(position + 1e-2 * self.metric.forward(direction)).gradient
-            direction = self.metric.pull(exact - moved) / 1e-2
-        stable = (1.2 / direction.norm(dim=1).nan_to_num(1).max().sqrt()).item()
+        exact = self.target(position).gradient
+        stable = _stable_step(
+            lambda move: self.metric.pull(exact - self.target(position + self.metric.forward(move)).gradient),
+            position,
+        )
         errors = [
             self.metric.pull(self._gradients(position) - exact)
             for _ in range(20 if self.batches.sizes else 1)
@@ -175,6 +195,71 @@ class _Unadjusted(Chains):
         return (
             found + Diagnostics(figures={"step_size": self.step_size, "acceptance": 1.0}) + self.target.notes
         )
+
+
+class _Preconditioned(Chains):
+    """Chains that move in the given metric's whitened coordinates, on all the rows."""
+
+    def __init__(self, method: SGLD, target: Target, centre: Tensor, metric: Preconditioner) -> None:
+        self.target, self.centre, self.metric, self.steps = target, centre, metric, 0
+        count, self.probed = method.chains or 8, slice(None, None, 1 + target.size // 200)
+        self.white, self.noise = torch.randn(2, count, target.size, device=centre.device)
+        self.position, self.pulled = self._evaluate(self.white)
+        self.tier, self.reason = target.evaluate.tier, target.evaluate.reason
+        self.step_size = method.step or min(
+            _LONGEST_STEP,
+            _stable_step(lambda move: self.pulled - self._evaluate(self.white + move)[1], self.white),
+        )
+        memory, self.budget = max(_MOST_VALUES // self.white.numel(), 16), _MOST_MOVES // self.white.numel()
+        draws = min(2000 // count + 1, memory)
+        thin = max(min(ceil(4 / self.step_size**2), self.budget // (2 * draws)), 1)
+        self.plan = Plan(draws, max_draws=memory, thin=thin)
+        for _ in range(min(20 * thin, self.budget // 6) if method.warmup is None else method.warmup):
+            self.step()
+
+    def _evaluate(self, white: Tensor) -> tuple[Tensor, Tensor]:
+        position = self.centre + self.metric.forward(white)
+        return position, self.metric.pull(self.target(position).gradient.to(white.dtype))
+
+    def exhausted(self) -> bool:
+        return self.steps > self.budget
+
+    def step(self) -> Record:
+        self.steps, noise = self.steps + 1, torch.randn_like(self.white)
+        self.white += self.step_size / 2 * (self.step_size * self.pulled + noise + self.noise)
+        (self.position, self.pulled), self.noise = self._evaluate(self.white), noise
+        return {
+            "position": self.position.float(),
+            "white": self.white[:, self.probed].double(),
+            "gradient": self.pulled[:, self.probed].double(),
+        }
+
+    def sites(self, kept: Record) -> Sites:
+        space, positions = self.target.space, kept["position"]
+        if (
+            space.found.deterministic
+            or space.discrete
+            or not all(v.unbounded for v in space.latents.values())
+        ):
+            return self.target.sites(positions.double())
+        return {  # views, since the draws are most of the memory
+            name: positions[..., space.spans[name]]
+            .reshape(*positions.shape[:2], *latent.shape)
+            .numpy(force=True)
+            for name, latent in space.latents.items()
+        }
+
+    def review(self, kept: Record) -> Diagnostics:
+        found = review_temperature(kept["white"].numpy(force=True), kept["gradient"].numpy(force=True), 0)
+        return found + Diagnostics(figures={"step_size": self.step_size}) + self.target.notes
+
+
+def _stable_step(response: Callable[[Tensor], Tensor], like: Tensor) -> float:
+    """From the greatest curvature, by power iteration on the whitened gradient's `response` to a move."""
+    direction, length = torch.randn_like(like), 1e-2 * max(1, like.shape[1] ** 0.5 / 30)  # above rounding
+    for _ in range(20):
+        direction = response(length * direction / direction.norm(dim=1, keepdim=True)) / length
+    return (1.2 / direction.norm(dim=1).nan_to_num(1).max().sqrt()).item()
 
 
 def _advance(

@@ -1,0 +1,143 @@
+"""How a Bayesian network is trained: a guide for each fold of the units, stopped on those that it leaves out."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Protocol, cast
+
+import numpy as np
+import torch
+from torch import nn
+
+from pyrometer.data.records import stored
+from pyrometer.diagnostics.findings import Diagnostics
+from pyrometer.diagnostics.holdout import review_calibration
+from pyrometer.errors import InputError, Unsupported
+from pyrometer.guides import Guide
+from pyrometer.inference.approximation import Approximation, as_chain
+from pyrometer.inference.auto import Auto
+from pyrometer.inference.method import Context, Method, Outcome
+from pyrometer.inference.posterior import Draws
+from pyrometer.inference.problem import Problem
+from pyrometer.inference.scenario import Scenario
+from pyrometer.inference.svi import SVI
+from pyrometer.models.networks import Weights
+
+FOLDS = 5
+_DRAWS = 40  # of each member
+_SCORED_DRAWS = 4
+_SCORED_EVERY = 3  # windows
+
+
+class Fold(NamedTuple):
+    """The problem without some units, their data, and how well draws of the weights predict them."""
+
+    problem: Problem
+    held: Any
+    score: Callable[[Weights], float]
+
+
+class NetworkScenario(Scenario, Protocol):
+    def network(self) -> nn.Module:
+        """A new network, whose random weights are where a guide starts."""
+
+    def fold(self, data: Any, number: int, seed: int, batch: int) -> Fold:
+        """One of the `FOLDS` that `held_out` makes of the units, on mini-batches."""
+
+
+def held_out(units: int, number: int, seed: int) -> np.ndarray:
+    """Whether each unit is left out of this fold. With fewer units than folds, they take turns."""
+    folds = min(FOLDS, units)
+    return np.random.default_rng(seed).permutation(units) % folds == number % folds
+
+
+@stored("ensemble")
+@dataclass(frozen=True)
+class Ensemble:
+    """An even mixture of `members` guides, each from its own start and without its own fifth of the units.
+
+    Every unit is trained on, and yet each member is stopped, and its calibration measured, on units that it has
+    not seen. One guide sits in one of the posterior's many modes, so the mixture also doubts more truly
+    (Lakshminarayanan, Pritzel and Blundell 2017). Each member is a chain of the draws.
+    """
+
+    method: SVI
+    members: int
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.members, int | np.integer) and self.members >= 1):
+            raise InputError(f"members must be a whole number of at least 1, not {self.members!r}.")
+
+    @classmethod
+    def adapting(cls, method: Method, members: int, defaults: SVI, instead: str) -> Method:
+        """`method` for a network, with the `defaults` for whatever it left open."""
+        if isinstance(method, Ensemble):
+            return method
+        method = SVI() if isinstance(method, Auto) else method
+        if not isinstance(method, SVI):
+            raise Unsupported(f"{method.name} cannot sample a network's thousands of weights. Use {instead}.")
+        if not isinstance(method.batch_size, int | None):
+            raise InputError(f"batch_size must be one whole number here, not {method.batch_size!r}.")
+        open_ = ("steps", "rate", "batch_size", "init_scale", "particles")
+        filled = {name: getattr(method, name) or getattr(defaults, name) for name in open_}
+        return cls(replace(method, **filled, patient=True), 1 if method.name == "map" else members)
+
+    @property
+    def name(self) -> str:
+        return self.method.name
+
+    def run(self, problem: Problem, context: Context) -> Outcome:
+        scenario = cast(NetworkScenario, problem.scenario)
+        outcomes, pits = [], []
+        for number in range(self.members):
+            fold = scenario.fold(problem.data, number, context.seed, cast(int, self.method.batch_size))
+            seed = int(np.random.SeedSequence([context.seed, number]).generate_state(1)[0])
+            outcomes.append(self._member(scenario, fold, replace(context, seed=seed), number))
+            pits.append(scenario.pit(outcomes[-1].posterior, fold.held))
+            if any("Interrupted" in each for each in outcomes[-1].diagnostics.problems):
+                break
+        chains, last = [outcome.posterior.draws() for outcome in outcomes], outcomes[-1]
+        problems = dict.fromkeys(each for outcome in outcomes for each in outcome.diagnostics.problems)
+        return replace(
+            last,
+            posterior=Draws({name: np.concatenate([each[name] for each in chains]) for name in chains[0]}),
+            diagnostics=replace(last.diagnostics, problems=tuple(problems)) + _review(np.concatenate(pits)),
+            check_seconds=sum(outcome.check_seconds for outcome in outcomes),
+            method=self.method,
+        )
+
+    def _member(self, scenario: NetworkScenario, fold: Fold, context: Context, number: int) -> Outcome:
+        with context.isolated():
+            start = {name: each.detach() for name, each in scenario.network().named_parameters()}
+            method = replace(
+                self.method,
+                batch_size=None,
+                init=start | dict(self.method.init or {}),
+                monitor=self.method.monitor or _Monitor(fold.score),
+                checkpoint=self.method.checkpoint and f"{self.method.checkpoint}.{number}",
+            )
+            outcome = method.run(fold.problem, context)
+        guide = cast(Approximation, outcome.posterior)
+        drawn = guide.sample(guide.sites, 1 if guide.guide.is_point else _DRAWS, stream=2)
+        return replace(outcome, posterior=Draws(as_chain({name: v.float() for name, v in drawn.items()})))
+
+
+@dataclass
+class _Monitor:
+    score: Callable[[Weights], float]
+    calls: int = 0
+
+    def __call__(self, guide: Guide) -> float | None:
+        self.calls += 1
+        if self.calls % _SCORED_EVERY:
+            return None
+        torch.manual_seed(0)  # the same noise each time, so that scores differ only as the guide does
+        draws = [guide.sample_sites()[0] for _ in range(_SCORED_DRAWS)]
+        return self.score({name: torch.stack([each[name] for each in draws]).cpu() for name in draws[0]})
+
+
+def _review(pit: np.ndarray) -> Diagnostics:
+    if not len(pit):
+        return Diagnostics()
+    inside = float(np.mean((pit >= 0.05) & (pit <= 0.95)))
+    note = f"On data held out from each member, 90% intervals hold {inside:.0%} of the outcomes."
+    return review_calibration(pit) + Diagnostics(notes=(note,), figures={"held_out_coverage": inside})

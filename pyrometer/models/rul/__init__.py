@@ -1,0 +1,1 @@
+"""Remaining useful life, by a Bayesian Weibull LSTM."""

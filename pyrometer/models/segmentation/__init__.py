@@ -1,0 +1,1 @@
+"""Foreground and doubt for each pixel, by a Bayesian U-Net."""

@@ -1,0 +1,1 @@
+"""A volume from noisy projections with a missing wedge."""

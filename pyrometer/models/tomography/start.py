@@ -1,0 +1,141 @@
+"""Every method starts at the posterior's mode, with its scales measured wave by wave.
+
+The missing wedge leaves some waves a thousand times less certain than others. Voxel by voxel that cannot be seen,
+and Langevin would crawl. In the cosine basis the posterior is nearly diagonal, for any of the priors.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from scipy.optimize import minimize
+from torch import Tensor
+
+from pyrometer.data.records import stored
+from pyrometer.diagnostics.findings import Diagnostics, check
+from pyrometer.errors import InputError, Unsupported
+from pyrometer.guides.space import Placed
+from pyrometer.inference.exact import Exact
+from pyrometer.inference.method import Context, Method, Outcome
+from pyrometer.inference.posterior import Draws
+from pyrometer.inference.problem import Problem
+from pyrometer.inference.sgld import SGLD
+from pyrometer.inference.svi import SVI
+from pyrometer.inference.target import space_of
+from pyrometer.models.tomography.cosines import from_waves, to_waves
+from pyrometer.models.tomography.linear import GaussianPosterior
+from pyrometer.models.tomography.model import Smooth
+
+_PROBES = 12
+_ITERATIONS = 300
+_EXACT_DRAWS, _EXACT_VALUES = 1000, 10_000_000
+Slope = Callable[[Tensor], tuple[float, Tensor]]
+
+
+@dataclass(frozen=True)
+class Waves:
+    """A metric for flat volumes: x = C' diag(scale) u, for the cosine transform C."""
+
+    scale: Tensor
+
+    def forward(self, u: Tensor) -> Tensor:
+        return from_waves(self.scale.to(u) * u.unflatten(-1, self.scale.shape)).flatten(-3)
+
+    def pull(self, gradient: Tensor) -> Tensor:
+        return (self.scale.to(gradient) * to_waves(gradient.unflatten(-1, self.scale.shape))).flatten(-3)
+
+
+@stored("tomography.started")
+@dataclass(frozen=True)
+class Started:
+    """`method`, from the mode. `guess` is a rough sd for each wave."""
+
+    method: Method
+    guess: Tensor
+
+    @property
+    def name(self) -> str:
+        return self.method.name
+
+    def run(self, problem: Problem, context: Context) -> Outcome:
+        method, shape = self.method, self.guess.shape
+        if isinstance(method, Exact) and not isinstance(problem.args[0], Smooth):
+            raise Unsupported("exact needs the Gaussian prior. With this one, use sgld.")
+        slope = _slope(problem)
+        rough = _measured(slope, self.guess.new_zeros(shape.numel()), Waves(self.guess))
+        mode, settled = _mode(slope, rough)
+        if isinstance(method, SVI) and method.name == "map":
+            found = check(settled, "The search for the mode stopped short. Check that the energy is smooth.")
+            found += check(False, "map is one volume, with no uncertainty. For a family of them use sgld.")
+            return Outcome(Draws({"volume": mode.reshape(1, 1, *shape).numpy()}), found, method=method)
+        if isinstance(method, Exact):
+            return replace(_exact(problem, mode.reshape(shape), method.draws, context), method=method)
+        waves, init = _measured(slope, mode, rough), {"volume": mode.reshape(shape)}
+        if isinstance(method, SVI):
+            sd = method.init_scale or float(
+                waves.scale.pow(-2).mean() ** -0.5
+            )  # a voxel's, given all the others
+            started: Method = replace(
+                method,
+                init=method.init or init,
+                init_scale=sd,
+                init_unit=sd,
+                rate=method.rate or 0.05,
+                steps=method.steps or 300,
+                particles=method.particles or 2,
+            )
+        else:
+            assert isinstance(method, SGLD)
+            started = replace(method, init=method.init or init, metric=method.metric or waves)
+        return replace(started.run(problem, context), method=method)
+
+
+def _slope(problem: Problem) -> Slope:
+    space = space_of(problem, Context())
+
+    def slope(flat: Tensor) -> tuple[float, Tensor]:
+        flat = flat.detach().requires_grad_()
+        value = space.log_density(Placed(space, flat))
+        return value.item(), torch.autograd.grad(value, flat)[0]
+
+    return slope
+
+
+def _measured(slope: Slope, centre: Tensor, waves: Waves) -> Waves:
+    """Scales from the gradient's response to random moves of about the posterior's own size."""
+    for count in (_PROBES // 3, _PROBES):
+        moves = (waves.forward(torch.randn_like(centre).sign()) for _ in range(count))
+        squares = sum(
+            waves.pull(slope(centre - move)[1] - slope(centre + move)[1]).square() for move in moves
+        )
+        curvature = torch.sqrt(squares / count).reshape(waves.scale.shape) / 2
+        if not curvature.isfinite().all():
+            raise InputError(
+                "The prior's gradient is not finite. Look in the energy for a root or a log of 0."
+            )
+        waves = Waves(waves.scale / curvature.clamp(min=1e-2).sqrt())
+    return waves
+
+
+def _mode(slope: Slope, waves: Waves) -> tuple[Tensor, bool]:
+    def descent(u: np.ndarray) -> tuple[float, np.ndarray]:
+        value, gradient = slope(waves.forward(torch.from_numpy(u)))
+        return -value, -waves.pull(gradient).numpy()
+
+    start = 1e-3 * torch.randn(waves.scale.numel(), dtype=torch.float64).numpy()  # off any kink at 0
+    options = {"maxiter": _ITERATIONS, "maxcor": 6, "gtol": 0.02, "ftol": 0}
+    found = minimize(descent, start, jac=True, method="L-BFGS-B", options=options)
+    return waves.forward(torch.from_numpy(found.x)), bool(np.square(found.jac).mean() < 0.1**2)
+
+
+def _exact(problem: Problem, mode: Tensor, most: int, context: Context) -> Outcome:
+    prior, rays, _, noise = problem.args
+    posterior = GaussianPosterior(prior.sd, rays, noise)
+    count = min(most, _EXACT_DRAWS, max(_EXACT_VALUES // mode.numel(), 30))
+    draws = np.empty((1, count, *mode.shape), np.float32)
+    with context.bar("exact draws", count) as bar:
+        for number in range(count):
+            draws[0, number] = (mode + posterior.deviation()).numpy()
+            bar.update()
+    return Outcome(Draws({"volume": draws}), Diagnostics(figures={"ess_bulk": count, "ess_tail": count}))
