@@ -1,7 +1,3 @@
-import os
-import signal
-from dataclasses import dataclass
-
 import numpy as np
 import pandas as pd
 import pyro
@@ -109,20 +105,8 @@ def test_progress_bars_show_only_when_wanted(capsys, monkeypatch):
     assert "NUTS draws" in capsys.readouterr().err
 
 
-@dataclass(frozen=True)
-class DiesOnce:
-    marker: str
-    name: str = "dies_once"
-
-    def run(self, problem, context):
-        if not os.path.exists(self.marker):
-            open(self.marker, "w").close()
-            os.kill(os.getpid(), signal.SIGKILL)
-        return pmr.NUTS(draws=50).run(problem, context)
-
-
 def test_workers_give_the_serial_results_and_survive_being_killed(tmp_path):
-    problem, methods = zoo.mild_regression().problem, ["full_rank", DiesOnce(str(tmp_path / "died"))]
+    problem, methods = zoo.mild_regression().problem, ["full_rank", zoo.DiesOnce(str(tmp_path / "died"))]
     spread = pmr.compare(problem, methods, seeds=[0, 1], workers=2)
     assert (tmp_path / "died").exists()
     serial = pmr.compare(problem, methods, seeds=[0, 1])

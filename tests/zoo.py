@@ -1,5 +1,8 @@
 """Small models whose posteriors are known exactly."""
 
+import os
+import signal
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -63,10 +66,10 @@ def raw_regression(dtype=torch.float32):
     return regression(x, np.array([-3e5, 150, 8000, 200]), 1e6, 2e4, dtype)
 
 
-def mild_regression(rows=60):
+def mild_regression(rows=60, prior_sd=2.0):
     rng = np.random.default_rng(0)
     return regression(
-        rng.normal(size=(rows, 3)) + rng.normal(size=(rows, 1)), np.array([1.0, -2, 0.5]), 2.0, 1.0
+        rng.normal(size=(rows, 3)) + rng.normal(size=(rows, 1)), np.array([1.0, -2, 0.5]), prior_sd, 1.0
     )
 
 
@@ -164,3 +167,17 @@ def centred_schools(precision=1.0):
         "tau": (weight @ tau, np.sqrt(weight @ tau**2 - (weight @ tau) ** 2)),
     }
     return Known(pmr.Problem(schools_model, torch.tensor(y).float(), torch.tensor(sigma).float()), moments)
+
+
+@dataclass(frozen=True)
+class DiesOnce:
+    """A method that kills its process the first time it runs."""
+
+    marker: str
+    name: str = "dies_once"
+
+    def run(self, problem, context):
+        if not os.path.exists(self.marker):
+            open(self.marker, "w").close()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return pmr.NUTS(draws=50).run(problem, context)

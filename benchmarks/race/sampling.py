@@ -39,7 +39,7 @@ def race(name, settings):
     first = {}
     for entrant in [ours, *PEERS]:
         if settings.warm_up:
-            run(entrant, 0, "warm-up")
+            run(entrant, 0, "warm-up", cap=30)  # long enough to compile
         first[entrant] = run(entrant, 0, "warm")
         yield first[entrant]
     best = max((first[entrant].get("rate", 0) for entrant in PEERS), default=0)

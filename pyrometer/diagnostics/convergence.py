@@ -29,8 +29,12 @@ def columns(draws: Mapping[str, np.ndarray]) -> tuple[list[str], np.ndarray]:
     return names, np.concatenate(flat, dtype=float)
 
 
-def mixing(draws: Mapping[str, np.ndarray]) -> pd.DataFrame:
-    """ess_bulk, ess_tail and r_hat for each scalar. A scalar that never varies has none."""
+def mixing(draws: Mapping[str, np.ndarray], superchains: int = 0) -> pd.DataFrame:
+    """ess_bulk, ess_tail and r_hat for each scalar. A scalar that never varies has none.
+
+    Many short chains, in `superchains` equal groups that each began at one point, get the nested R-hat of
+    Margossian et al. (2024): the usual one stays above 1.01 on short chains, however right they are.
+    """
     names, values = columns(draws)
     table = np.full((len(names), 3), np.nan)
     varies = (values != values[:, :1, :1]).any((1, 2))
@@ -42,7 +46,10 @@ def mixing(draws: Mapping[str, np.ndarray]) -> pd.DataFrame:
         with np.errstate(divide="ignore", invalid="ignore"):  # a chain that is stuck has no variance
             table[varies, 0] = array_stats.ess(values, method="bulk")
             table[varies, 1] = array_stats.ess(values, method="tail", prob=(0.05, 0.95))
-            table[varies, 2] = array_stats.rhat(values)
+            groups = np.arange(values.shape[1]) * superchains // values.shape[1]
+            table[varies, 2] = (
+                array_stats.rhat_nested(values, groups) if superchains else array_stats.rhat(values)
+            )
     return pd.DataFrame(table, index=names, columns=["ess_bulk", "ess_tail", "r_hat"])
 
 
@@ -54,7 +61,7 @@ def monte_carlo_error(draws: Mapping[str, np.ndarray]) -> pd.DataFrame:
         return pd.DataFrame(table | {"autocorrelation": array_stats.autocorr(values)[..., 1].mean(1)}, names)
 
 
-def suspects(draws: Mapping[str, np.ndarray], most: int) -> pd.DataFrame:
+def suspects(draws: Mapping[str, np.ndarray], most: int, superchains: int = 0) -> pd.DataFrame:
     """`mixing`; of more than `most` scalars, only for those likeliest to be the worst.
 
     They are those whose level or spread differs most among half-chains, which R-hat measures, and among shorter
@@ -62,7 +69,7 @@ def suspects(draws: Mapping[str, np.ndarray], most: int) -> pd.DataFrame:
     """
     names, values = columns(draws)
     if len(names) <= most or values.shape[2] < 10 * FEWEST_DRAWS:
-        return mixing(draws)
+        return mixing(draws, superchains)
     folded = np.abs(values - np.median(values[..., :: 1 + values.shape[2] // 50], (1, 2), keepdims=True))
     ranks = []
     for parts in (2, 10):
@@ -73,7 +80,9 @@ def suspects(draws: Mapping[str, np.ndarray], most: int) -> pd.DataFrame:
         with np.errstate(divide="ignore", invalid="ignore"):
             unevenness = np.fmax(*(each.mean(2).var(1) / each.var(2).mean(1) for each in stretches))
         ranks.append(np.argsort(np.argsort(-np.nan_to_num(unevenness))))
-    return mixing({names[index]: values[index] for index in np.argsort(np.minimum(*ranks))[:most]})
+    return mixing(
+        {names[index]: values[index] for index in np.argsort(np.minimum(*ranks))[:most]}, superchains
+    )
 
 
 def review_mixing(table: pd.DataFrame, ess: float, r_hat: float = R_HAT_LIMIT) -> Diagnostics:

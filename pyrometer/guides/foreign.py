@@ -16,7 +16,7 @@ from pyrometer.guides.joint import Joint, log_prob, sample_sites
 from pyrometer.guides.plates import rows
 from pyrometer.guides.score import Particle, scored, terms_of
 from pyrometer.guides.space import Placed, Space
-from pyrometer.guides.survey import unwrapped
+from pyrometer.guides.supports import unwrapped
 
 
 class Foreign(Guide):
@@ -68,7 +68,7 @@ class Foreign(Guide):
 
     def _trace(self, batches: Mapping[str, Tensor]) -> Any:
         with rows(batches):
-            return poutine.trace(self.given[0]).get_trace(*self.space.args, **self.space.kwargs)
+            return self.space.run(poutine.trace(self.given[0]).get_trace)
 
     def _placed(self, trace: Any) -> Placed:
         known = self.space.latents.keys() | self.space.discrete.keys()

@@ -15,7 +15,7 @@ from pyrometer.guides.normal import Normal
 from pyrometer.guides.plates import rows
 from pyrometer.guides.score import Particle, scored, terms_of
 from pyrometer.guides.space import Placed, Space
-from pyrometer.guides.survey import unwrapped
+from pyrometer.guides.supports import unwrapped
 
 Estimator = Literal["relaxed", "score", "enumerate"]
 _PACE = 3.0  # logits have further to go than whitened parameters

@@ -75,7 +75,13 @@ class Joint:
             else:
                 terms.append(factor.table.double().sum())
                 priors += [] if site["is_observed"] else terms[-1:]
-        self.rest, self.prior = (sum(each, torch.zeros((), dtype=torch.float64)) for each in (terms, priors))
+        self.rest, self.prior = (
+            sum(each[1:], each[0]) if each else self._zero(terms) for each in (terms, priors)
+        )
+
+    def _zero(self, terms: list[Tensor]) -> Tensor:
+        beside = [*terms, *(factor.table for factor in self.factors)]
+        return beside[0].new_zeros(()) if beside else torch.zeros((), dtype=torch.float64)
 
     def _symbol(self, key: Any) -> str:
         return self.symbols.setdefault(key, get_symbol(len(self.symbols)))

@@ -1,6 +1,7 @@
 """A model as a density over one flat unconstrained vector."""
 
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -14,7 +15,8 @@ from torch.utils._pytree import tree_leaves
 from pyrometer.errors import Unsupported
 from pyrometer.guides.joint import Joint, Site, log_prob, sample_sites
 from pyrometer.guides.plates import rows
-from pyrometer.guides.survey import Latent, survey, to_support, unwrapped
+from pyrometer.guides.supports import to_support, unwrapped
+from pyrometer.guides.survey import Latent, survey
 
 
 class Space:
@@ -37,9 +39,34 @@ class Space:
         for name, latent in self.latents.items():
             self.spans[name] = slice(self.size, self.size + latent.shape.numel())
             self.size += latent.shape.numel()
+        self.padded: set[str] = set()
+        self.padded = {name for name, site in self.found.masked.items() if self._is_padding(site)}
+
+    def _is_padding(self, site: Site) -> bool:
+        """Whether nothing depends on a latent's masked-out elements, as under `obs_mask`.
+
+        Masked, they would be flat for ever, and no method would settle. Their prior changes nothing else.
+        """
+        values = {name: value.detach() for name, value in self.constrain(self.anywhere()).values.items()}
+        value = values[site["name"]].requires_grad_()
+        given = values | {name: each["value"] for name, each in self.discrete.items()}
+        with torch.enable_grad(), poutine.block():
+            density = self.log_density(Placed(self, value.new_zeros(0), given=given))
+        slope = (
+            torch.autograd.grad(density, value, materialize_grads=True)[0]
+            if density.requires_grad
+            else 0 * value
+        )
+        kept = torch.as_tensor(site["mask"], device=self.device)[(..., *[None] * site["fn"].event_dim)]
+        return not torch.where(kept, 0, slope).any()
 
     def call(self) -> Any:
-        return self.model(*self.args, **self.kwargs)
+        return self.run(self.model)
+
+    def run(self, fn: Callable[..., Any]) -> Any:
+        """The model or a guide, on the model's arguments. On a GPU, the tensors that it makes go there too."""
+        with nullcontext() if self.device.type == "cpu" else self.device:
+            return fn(*self.args, **self.kwargs)
 
     def flat(self, field: Callable[[Latent], Tensor]) -> Tensor:
         """A tensor for each latent, end to end."""
@@ -192,6 +219,8 @@ class _Mark(Messenger):
         self.space = space
 
     def _pyro_sample(self, site: Site) -> None:
+        if site["name"] in self.space.padded:
+            site["mask"] = None
         if site["name"] in self.space.found.moving:
             site["infer"] = site["infer"] | {"moving_support": True}
         if site["name"] in self.space.discrete:
@@ -247,11 +276,18 @@ class Placed(Messenger):
                     site["value"] = _subsampled(site["value"], frame, site["fn"].event_dim)
 
     def _recentred(self, fn: Any, free: Tensor, weight: Tensor) -> Tensor:
-        loc, log_scale = fn.loc.expand(free.shape), fn.scale.log().expand(free.shape)
+        joint = isinstance(fn, torch.distributions.MultivariateNormal)
+        scale = fn.scale_tril.diagonal(0, -2, -1) if joint else fn.scale
+        loc, log_scale = fn.loc.expand(free.shape), scale.log().expand(free.shape)
         self.locs.append(loc.flatten())
         self.log_scales.append(log_scale.flatten())
         self.log_jacobian = self.log_jacobian + ((1 - weight) * log_scale).double().sum()
-        return loc + ((1 - weight) * log_scale).exp() * (free - weight * loc)
+        deviation = ((1 - weight) * log_scale).exp() * (free - weight * loc)
+        if joint:  # earlier elements lend their correlation, as far as this one is non-centred
+            deviation = deviation + (1 - weight) * (
+                fn.scale_tril.tril(-1) * (deviation / scale)[..., None, :]
+            ).sum(-1)
+        return loc + deviation
 
 
 def _subsampled(value: Tensor, frame: Any, event_dim: int) -> Tensor:

@@ -9,10 +9,11 @@ import torch
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
-from torch.distributions import Distribution, Transform, biject_to, constraints
+from torch.distributions import Distribution, Transform, constraints
 
 from pyrometer.errors import InputError
 from pyrometer.guides.joint import Site
+from pyrometer.guides.supports import innermost, to_support, unwrapped
 
 _LOCATION_SCALE = (dist.Normal, dist.StudentT, dist.Laplace, dist.Cauchy, dist.Logistic, dist.LogNormal)
 
@@ -37,13 +38,6 @@ class Latent:
     unbounded: bool
 
 
-def unwrapped(fn: Any) -> Any:
-    """The distribution under `to_event`, `mask` and `expand`."""
-    while isinstance(fn, torch.distributions.Independent | dist.MaskedDistribution):
-        fn = fn.base_dist
-    return fn
-
-
 def is_discrete(fn: Any) -> bool:
     return fn.has_enumerate_support or (not constraints.is_dependent(fn.support) and fn.support.is_discrete)
 
@@ -64,21 +58,6 @@ def own_device(fn: Any) -> torch.device:
     return next((each.device for each in _tensors(fn)), torch.get_default_device())
 
 
-def innermost(support: Any) -> Any:
-    """The constraint on one element, under `to_event` and mixtures."""
-    return innermost(support.base_constraint) if hasattr(support, "base_constraint") else support
-
-
-def to_support(fn: Any) -> Transform:
-    """The map from unconstrained space. Torch has none for a mixture's support, which is its components'."""
-    base = unwrapped(fn)
-    if not isinstance(base, torch.distributions.MixtureSameFamily):
-        return biject_to(fn.support)
-    return biject_to(
-        constraints.independent(base.component_distribution.support, fn.event_dim - len(base.event_shape))
-    )
-
-
 def _moves(support: Any) -> bool:
     return any(bound.requires_grad for bound in _tensors(support))
 
@@ -94,6 +73,7 @@ class Survey(Messenger):
         self.observed: dict[str, Site] = {}
         self.deterministic: dict[str, torch.Size] = {}
         self.moving: set[str] = set()  # observed sites whose support depends on a latent
+        self.masked: dict[str, Site] = {}
         self.params: set[str] = set()
         self.batch_dims = 0
 
@@ -128,7 +108,7 @@ class Survey(Messenger):
         except NotImplementedError:
             raise InputError(
                 f"The support of {site['name']!r}, {fn.support}, has no map from unconstrained space. "
-                "Write the site in terms of one that has (for a covariance, LKJCholesky and scales)."
+                "Write the site in terms of one that has."
             ) from None
         shape, dtype = torch.Size(transform.inverse_shape(fn.shape())), self.dtype or own_dtype(fn)
         centre = torch.zeros(shape, dtype=torch.float64, device=self.device)
@@ -138,6 +118,9 @@ class Survey(Messenger):
             centre = centre + base.loc.to(self.device)
         if located and not base.scale.requires_grad:
             spread = spread.minimum(base.scale.to(self.device))
+        joint = isinstance(base, dist.MultivariateNormal)
+        if site["mask"] is not None and site["mask"] is not True:
+            self.masked[site["name"]] = site
         self.latents[site["name"]] = Latent(
             shape,
             dtype,
@@ -146,7 +129,7 @@ class Survey(Messenger):
             None if _moves(fn.support) else transform,
             centre,
             spread,
-            hierarchical=located and base.scale.requires_grad,
+            hierarchical=(located and base.scale.requires_grad) or (joint and base.scale_tril.requires_grad),
             unbounded=innermost(fn.support) is constraints.real,
         )
         return transform((centre + spread * (torch.rand_like(centre) - 0.5)).to(dtype).requires_grad_())

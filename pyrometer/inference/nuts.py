@@ -28,6 +28,7 @@ CALL_WORK = 20_000  # what the Python around one leapfrog step costs, in operati
 _FAR_ENOUGH = 2.0  # whitened time: a quarter of an orbit is 1.57, and a U-turn comes at 3.14
 _TRIAL = 60  # draws with shortened trajectories, after which they get their length back if
 _SLUGGISH = 0.5  # any lag-1 autocorrelation is above this
+_MANY, _SUPERCHAINS = 64, 8  # from this many chains up, they start in groups and are judged by nested R-hat
 _ACCEPTANCES = (0.8, 0.93, 0.99)
 
 
@@ -86,6 +87,9 @@ class NutsChains(Chains):
         self.plan = Plan(
             draws=draws or max(4000 // self.count, 50), max_draws=max(64_000 // self.count, 1000)
         )
+        if self.count >= _MANY and not self.count % _SUPERCHAINS:
+            self.superchains = _SUPERCHAINS
+            state = target(state.position[:_SUPERCHAINS].repeat_interleave(self.count // _SUPERCHAINS, 0))
         self.acceptance, *self.cautious = [method.target_accept] if method.target_accept else _ACCEPTANCES
         self.transition = Transition(target, target.point, state.flat.device)
         self.lengths: list[Tensor] = []

@@ -10,7 +10,8 @@ from pyro.poutine.messenger import Messenger
 
 from pyrometer.errors import InputError, unknown
 from pyrometer.guides.space import Space
-from pyrometer.guides.survey import innermost, own_device, own_dtype
+from pyrometer.guides.supports import innermost
+from pyrometer.guides.survey import own_device, own_dtype
 
 
 class WithPriors:

@@ -36,6 +36,7 @@ class Chains(Protocol):
     tier: str = "direct"
     reason: str = ""
     plan: Plan = Plan()
+    superchains: int = 0  # groups of chains that each began at one point, if there are any
 
     def step(self) -> Record:
         """Make one transition. Returns what to keep of it, each (chain, ...), in tensors never reused."""
@@ -107,7 +108,7 @@ class Sampler(ABC):
             size = sum(values.size for values in sites.values()) / len(records)
             most = min(most, int(MOST_VALUES / size))
             last = not finished or goal >= most or chains.exhausted()
-            mixed = self._mixing(identified(problem, sites), ess, last)
+            mixed = self._mixing(identified(problem, sites), ess, last, chains.superchains)
             if mixed.ok or last:
                 break
             goal = min(most, int(goal * self._growth(mixed, ess)) + 1)
@@ -115,13 +116,13 @@ class Sampler(ABC):
         diagnostics = stopped + mixed + chains.review(kept)
         return Outcome(chains.posterior(sites), diagnostics, chains.tier, chains.reason)
 
-    def _mixing(self, draws: Sites, ess: float, last: bool) -> Diagnostics:
+    def _mixing(self, draws: Sites, ess: float, last: bool, superchains: int) -> Diagnostics:
         """ArviZ takes milliseconds a scalar, so a look at the likeliest culprits comes first."""
         if not last and sum(values[0, 0].size for values in draws.values()) > _CHECKED // 2:
-            glance = review_mixing(suspects(draws, _GLANCED), ess, self.r_hat)
+            glance = review_mixing(suspects(draws, _GLANCED, superchains), ess, self.r_hat)
             if not glance.ok:
                 return glance
-        return review_mixing(suspects(draws, _CHECKED), ess, self.r_hat)
+        return review_mixing(suspects(draws, _CHECKED, superchains), ess, self.r_hat)
 
     def _extend(self, chains: Chains, records: list[Record], goal: int, context: Context) -> bool:
         """Draw until there are `goal` records. False if Ctrl-C came first."""

@@ -133,7 +133,10 @@ class SVI:
         ):
             return None, []
         large = [name for name in batches.sizes if space.plates[name][0] > _SEARCHED_ROWS]
-        sample = {name: torch.randperm(space.plates[name][0])[:_SEARCHED_ROWS] for name in large}
+        sample = {
+            name: torch.randperm(space.plates[name][0], device=space.device)[:_SEARCHED_ROWS]
+            for name in large
+        }
         target = Target(space, context.for_checks(), recentre=True, batches=sample)
         target.starts(8)
         if target.evaluate.tier == "plain" and space.size > _SEARCHED_PLAIN:

@@ -13,7 +13,7 @@ from torch.distributions import constraints
 from pyrometer.guides.joint import sample_sites
 from pyrometer.guides.plates import rows
 from pyrometer.guides.space import Placed, Space
-from pyrometer.guides.survey import unwrapped
+from pyrometer.guides.supports import unwrapped
 from pyrometer.inference.posterior import Sites
 from pyrometer.inference.problem import Problem
 

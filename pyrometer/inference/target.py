@@ -39,8 +39,11 @@ class Evaluation(NamedTuple):
 
 
 def space_of(problem: Problem, context: Context) -> Space:
-    problem = problem if context.device.type == "cpu" else problem.to(context.device)
-    return Space(problem.model, *problem.args, **problem.kwargs)
+    if context.device.type == "cpu":
+        return Space(problem.model, *problem.args, **problem.kwargs)
+    moved = problem.to(context.device)
+    with context.device:
+        return Space(moved.model, *moved.args, **moved.kwargs)
 
 
 def kept_sites(space: Space) -> tuple[list[str], Diagnostics]:

@@ -93,7 +93,8 @@ def _weighed(posterior: Approximation) -> tuple[Sites, Tensor, np.ndarray, bool]
 
     def one() -> dict[str, Tensor]:
         chosen = {
-            name: torch.rand(space.plates[name][0]).topk(size).indices for name, size in batches.sizes.items()
+            name: torch.rand(space.plates[name][0], device=space.device).topk(size).indices
+            for name, size in batches.sizes.items()
         }
         values, terms = posterior.guide.weigh({} if exact else chosen)
         if not (small and exact):

@@ -77,6 +77,8 @@ def _on_ray(jobs: Sequence[Job]) -> list[Trial]:
         raise InputError(
             'workers="ray" needs Ray: pip install "ray[default]", or this package\'s [ray] extra.'
         ) from None
+    if not ray.is_initialized():
+        raise InputError('workers="ray" needs a cluster to be connected first: call ray.init(address).')
     gpus = int(jobs[0].context.device.type == "cuda")
     remote: Any = ray.remote(num_cpus=1, num_gpus=gpus, max_retries=_TRIES - 1)(_away)
     trials = []

@@ -69,6 +69,27 @@ def correlations():
     pyro.deterministic("mu", pyro.sample("root", dist.LKJCholesky(2, 1.0))[1, 0])
 
 
+def covariance():
+    pyro.deterministic("mu", pyro.sample("matrix", dist.Wishart(torch.tensor(5.0), torch.eye(2)))[1, 1])
+
+
+def angle():
+    pyro.sample("mu", dist.VonMises(0.5, 400.0))
+
+
+def partly_observed():
+    mu = pyro.sample("mu", FLAT)
+    with pyro.plate("rows", 4):
+        pyro.sample("y", dist.Normal(mu, 1.0), obs=Y, obs_mask=Y < 3)
+
+
+def correlated_funnel():
+    mu = pyro.sample("mu", dist.Normal(0.0, 2.0))
+    root = mu.exp() * pyro.sample("root", dist.LKJCholesky(2, 3.0))
+    with pyro.plate("groups", 3):
+        pyro.sample("effects", dist.MultivariateNormal(torch.ones(2), scale_tril=root))
+
+
 def hidden_markov():
     """With emissions that say nothing, the last state is 1 with chance (1 - 0.8³) / 2."""
     pyro.sample("unused", dist.Normal(0.0, 1.0))
@@ -91,6 +112,10 @@ def hidden_markov():
         (weibull_tail, 3 / 26, 3**0.5 / 26),
         (ordered_logistic, 1, 2),
         (correlations, 0, 3**-0.5),
+        (covariance, 5, 10**0.5),
+        (angle, 0.5, 0.05),
+        (partly_observed, 1.5, 0.5**0.5),
+        (correlated_funnel, 0, 2),
         (hidden_markov, 0.244, (0.244 * 0.756) ** 0.5),
     ],
 )

@@ -66,6 +66,21 @@ def test_a_funnel_left_centred_is_not_ok():
     assert fit.diagnostics.figures["e_bfmi"] < 0.4
 
 
+def test_hundreds_of_short_chains_are_judged_by_nested_r_hat():
+    known = zoo.constrained()
+    fit = pmr.fit(known.problem, pmr.NUTS(chains=256, draws=12))
+    known.assert_matched_by(fit, mean=0.1, sd=0.1)
+    assert fit.diagnostics.figures["r_hat"] <= 1.01 < fit.summary().r_hat.max()
+
+    def apart():
+        pyro.sample(
+            "x",
+            dist.MixtureSameFamily(dist.Categorical(torch.ones(2)), dist.Normal(torch.tensor([-9.0, 9]), 1)),
+        )
+
+    assert pmr.fit(pmr.Problem(apart), pmr.NUTS(chains=256, draws=12)).diagnostics.figures["r_hat"] > 1.1
+
+
 def test_depth_hits_are_counted():
     figures = pmr.fit(zoo.mild_regression().problem, pmr.NUTS(max_depth=1, draws=100)).diagnostics.figures
     assert figures["depth_hits"] > 100

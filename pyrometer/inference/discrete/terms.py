@@ -21,7 +21,7 @@ from torch.utils._pytree import tree_leaves
 
 from pyrometer.errors import Unsupported
 from pyrometer.guides.plates import rows
-from pyrometer.guides.survey import unwrapped
+from pyrometer.guides.supports import unwrapped
 from pyrometer.inference.discrete.influence import Influence
 from pyrometer.inference.problem import Problem
 

@@ -4,7 +4,7 @@
 for each chain (`compiler`), and checks that code against `fn` itself. Where a step fails it moves down:
 
     compiled   machine code in float64, made by LLVM in this process
-    traced     the recorded operations, each batched by `torch.vmap`
+    traced     the recorded operations, each batched by `torch.vmap`; on a GPU, replayed as a CUDA graph
     plain      `fn` itself, a chain at a time
 """
 

@@ -10,6 +10,7 @@ from pyrometer.inference.engine.bundle import Bundle, Layout
 from pyrometer.inference.engine.compiler import Compiled
 from pyrometer.inference.engine.graph import Graph, Untraceable
 from pyrometer.inference.engine.noise import Noise
+from pyrometer.inference.engine.replay import Replayed
 from pyrometer.inference.engine.traced import Traced
 from pyrometer.inference.engine.tracer import Random, trace
 
@@ -142,7 +143,7 @@ class Batched:
                 return self._use(compiled)
             self.reason = "its compiled code gave other values than its trace"
         self.tier = "traced"
-        return traced
+        return Replayed(traced) if flats[0].is_cuda else traced
 
     def _compile(self, graph: Graph, device: torch.device, chains: int) -> Compiled | None:
         if self.engine == "traced" or device.type != "cpu":

@@ -201,13 +201,29 @@ class _NoEscape(TorchFunctionMode):
         self.recorder = recorder
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        classes = (
-            (kwargs or {}).get("num_classes", args[1] if len(args) > 1 else -1) if func is F.one_hot else -1
-        )
-        if classes > 0:  # torch's own reads the values in Python, to check their range
+        if func is Tensor.__getitem__ and (indices := self._scalar_lookup(*args)):
+            return aten.index(args[0], indices)
+        if func is F.one_hot and (classes := [*args, *(kwargs or {}).values(), -1][1]) > 0:
+            # Torch's own reads the values in Python, to check their range.
             return (args[0][..., None] == torch.arange(classes, device=args[0].device)).long()
         listed = func in (torch.tensor, torch.as_tensor) and args and isinstance(args[0], list | tuple)
         escapes = listed or func in (Tensor.tolist, Tensor.numpy, Tensor.__array__)
         if escapes and any(self.recorder.tracks(tensor) for tensor in _tensors(args[:1])):
             raise Untraceable(_BRANCHES)
         return func(*args, **(kwargs or {}))
+
+    def _scalar_lookup(self, base: Tensor, index: Any) -> list[Tensor | None] | None:
+        """`means[z]` for a scalar z, as a list of indices. Torch would turn z into a Python int."""
+        parts = list(index) if isinstance(index, tuple) else [index]
+        scalars = [part for part in _tensors(parts) if not part.ndim and part.dtype == torch.int64]
+        if not any(self.recorder.tracks(scalar) for scalar in scalars):
+            return None
+        indices: list[Tensor | None] = []
+        for part in parts:
+            if isinstance(part, Tensor):
+                indices.append(part)
+            elif part is Ellipsis or part == slice(None):
+                indices += [None] * (base.ndim - len(parts) + 1 if part is Ellipsis else 1)
+            else:
+                return None
+        return indices

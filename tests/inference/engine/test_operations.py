@@ -88,6 +88,7 @@ COMPILED = {
     "loop": filled_in_a_loop,
     "in place": changed_in_place,
     "constant changed": constant_changed_after_use,
+    "scalar index": lambda x: grid(x)[x[:3].argmax()] + grid(x)[..., x[:4].argmin()].sum(),
     "one entry": lambda x: x[:1].exp()[torch.zeros(9, dtype=torch.long)] * x[:9],
     "empty": lambda x: torch.cat([x[:0].exp(), x]) + x[:0].sum(),
 }
