@@ -78,7 +78,8 @@ class Amortized(Guide):
 
     def build(self, frames: Sequence[Frame]) -> None:
         space, frame, features = self.space, frames[0], self._features(self.space)
-        self.centre, self.unit = features.mean(0), features.std(0).nan_to_num(1).clamp(min=1e-12)
+        spread = features.std(0, correction=0)
+        self.centre, self.unit = nn.Buffer(features.mean(0)), nn.Buffer(torch.where(spread > 0, spread, 1))
         self.features = (features - self.centre) / self.unit
         self.shared = [name for name in space.latents if name not in self.local]
         kept = space.flat(lambda latent: torch.tensor(self.plate not in latent.frames)).bool()
@@ -92,8 +93,8 @@ class Amortized(Guide):
         wanted = torch.cat([each.reshape(len(features), -1) for each in starts], 1)
         # The network adds to the best linear map from features to the start, in units of each output's own size.
         design = torch.cat([self.features, torch.ones_like(features[:, :1])], 1)
-        self.linear = torch.linalg.pinv(design, rtol=1e-8) @ wanted
-        self.reach = (wanted.std(0).nan_to_num(0) + 0.3) * _PACE
+        self.linear = nn.Buffer(torch.linalg.pinv(design, rtol=1e-8) @ wanted)
+        self.reach = nn.Buffer((wanted.std(0, correction=0) + 0.3) * _PACE)
         self.direct = nn.Linear(features.shape[1], wanted.shape[1]).double()
         self.network = nn.Sequential(
             nn.Linear(features.shape[1], self.hidden), nn.Tanh(), nn.Linear(self.hidden, wanted.shape[1])
@@ -191,9 +192,26 @@ class Amortized(Guide):
 
     def read(self, space: Space) -> None:
         """Serve the rows of `space` from now on."""
-        features = self._features(space)
-        if features.shape[1] != len(self.centre):
+        self.space, self.features = space, (self._features(space) - self.centre) / self.unit
+
+    def encoder(self) -> dict[str, Tensor]:
+        """The trained encoder, as tensors that `restored` takes."""
+        return {
+            name: each.cpu().clone()
+            for name, each in self.state_dict().items()
+            if not name.startswith("gaussian")
+        }
+
+    @classmethod
+    def restored(cls, space: Space, encoder: Mapping[str, Tensor]) -> "Amortized":
+        """A guide whose rows are those of `space`. Only its draws of the rows' own latents mean anything."""
+        guide = cls(space.model, hidden=len(encoder["network.0.bias"]))
+        guide.require(space)
+        guide.setup(space)
+        if len(guide.centre) != len(encoder["centre"]):
             raise InputError(
-                f"The encoder reads {len(self.centre)} numbers a row, and these rows have {features.shape[1]}."
+                f"The encoder reads {len(encoder['centre'])} numbers a row, and these rows have {len(guide.centre)}."
             )
-        self.space, self.features = space, (features - self.centre) / self.unit
+        guide.load_state_dict(encoder, strict=False)
+        guide.read(space)
+        return guide

@@ -1,14 +1,16 @@
 """A posterior given by a trained guide."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pyro
 import torch
 from torch import Tensor
 
+from pyrometer.data.records import stored
+from pyrometer.guides.amortized import Amortized
 from pyrometer.guides.normal import Normal
 from pyrometer.inference.engine import Batched
 from pyrometer.inference.objective import Objective
@@ -18,6 +20,15 @@ from pyrometer.inference.target import in_blocks, kept_sites
 _DRAWS, _FEWEST_DRAWS = 4000, 100
 _MOST_VALUES = 10_000_000
 TERMS, FLAT = " terms", " flat"  # keys that no site is likely to have
+
+
+@stored("encoded")
+@dataclass(frozen=True)
+class Encoded(Draws):
+    """An amortized guide's draws, with the encoder that infers new rows' latents from the `observed` sites."""
+
+    encoder: Mapping[str, Tensor] = field(default_factory=dict)
+    observed: tuple[str, ...] = ()
 
 
 class Approximation(Posterior):
@@ -89,6 +100,11 @@ class Approximation(Posterior):
         return super().moments(site)
 
     def storable(self) -> Posterior:
+        if isinstance(self.guide, Amortized):
+            with self.active():
+                return Encoded(
+                    self.draws(), encoder=self.guide.encoder(), observed=tuple(self.space.found.observed)
+                )
         exact = {name: self.moments(name) for name, latent in self.space.latents.items() if latent.unbounded}
         return Draws(self.draws(), exact if type(self.guide) is Normal else {})
 

@@ -1,5 +1,6 @@
 """The contract between the runner and a method."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -33,7 +34,10 @@ class Context:
         return replace(self, engine="auto") if self.engine == "pyro" else self
 
     def bar(self, label: str, total: int | None = None) -> tqdm:
-        hidden = None if self.progress is None else not self.progress
+        notebook = (
+            "ipykernel" in sys.modules
+        )  # whose output is no terminal, so that tqdm alone would hide the bar
+        hidden = (False if notebook else None) if self.progress is None else not self.progress
         return tqdm(desc=label, total=total, disable=hidden, leave=False, delay=BAR_DELAY)
 
     @contextmanager

@@ -11,12 +11,13 @@ from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor, nn
 
+from pyrometer.errors import InputError
 from pyrometer.guides.amortized import Amortized
 from pyrometer.guides.joint import Site, log_prob, sample_sites
 from pyrometer.guides.plates import rows
 from pyrometer.guides.space import Space
 from pyrometer.guides.survey import own_dtype
-from pyrometer.inference.approximation import Approximation, as_chain
+from pyrometer.inference.approximation import Approximation, Encoded, as_chain
 from pyrometer.inference.engine import Batched, Layout
 from pyrometer.inference.method import Context
 from pyrometer.inference.posterior import Posterior, Sites
@@ -93,7 +94,9 @@ def predictive(problem: Problem, posterior: Posterior, params: Sites, context: C
     """
     draws = posterior.draws()
     if isinstance(posterior, Approximation) and isinstance(posterior.guide, Amortized):
-        draws = _encoded(problem, posterior, posterior.guide)
+        posterior = posterior.storable()
+    if isinstance(posterior, Encoded):
+        draws = {**draws, **_encoded(problem, posterior, context)}
 
     def one(values: dict[str, Tensor], double: bool) -> dict[str, Tensor]:
         with rows(), poutine.trace() as tracer, _Fitted(values, params, True, double):
@@ -103,22 +106,40 @@ def predictive(problem: Problem, posterior: Posterior, params: Sites, context: C
             for site in tracer.trace.nodes.values()
             if site["type"] == "sample" and not site_is_subsample(site)
         ]
+        _require_same_shapes(sites, values)
         return {site["name"]: site["value"] for site in sites if not isinstance(site["fn"], dist.Unit)}
 
     return _over_draws(problem, draws, one, context)
 
 
-def _encoded(problem: Problem, posterior: Approximation, guide: Amortized) -> Sites:
-    trained = guide.space
-    with posterior.active():
+def _encoded(problem: Problem, posterior: Encoded, context: Context) -> Sites:
+    """Draws of the new rows' own latents; none if these rows come without their observations."""
+    with context.isolated():
         space = Space(problem.model, *problem.args, **problem.kwargs)
-    if not trained.found.observed.keys() <= space.found.observed.keys():
-        return {name: each for name, each in posterior.draws().items() if name in guide.shared}
-    guide.read(space)
-    try:
-        return as_chain(posterior.sample(lambda: guide.propose({})[0].values, posterior.count, stream=5))
-    finally:
-        guide.read(trained)
+        if not space.found.observed.keys() >= set(posterior.observed):
+            return {}
+        guide = Amortized.restored(space, posterior.encoder)
+        count = next(iter(posterior.values.values())).shape[1]
+        with torch.no_grad():
+            drawn = in_blocks(
+                Batched(lambda _: guide.propose({})[0].values), torch.zeros(count, 1), space.size
+            )
+    return as_chain({name: each for name, each in drawn.items() if name not in guide.shared})
+
+
+def _require_same_shapes(sites: list[Site], values: Mapping[str, Tensor]) -> None:
+    """A latent may change its shape only with the rows: in a plate that also holds data."""
+    row_plates = {
+        frame.name for site in sites if site["name"] not in values for frame in site["cond_indep_stack"]
+    }
+    for site in sites:
+        fitted, plates = values.get(site["name"]), {frame.name for frame in site["cond_indep_stack"]}
+        changed = fitted is not None and not site["is_observed"] and fitted.shape != site["value"].shape
+        if fitted is not None and changed and not plates & row_plates:
+            raise InputError(
+                f"With these arguments {site['name']!r} has shape {tuple(site['value'].shape)}, but it was fitted "
+                f"with {tuple(fitted.shape)}. Pass the same columns and groups as in training."
+            )
 
 
 def log_likelihood(problem: Problem, draws: Sites, params: Sites, context: Context) -> Sites:

@@ -1,13 +1,14 @@
 """Spreading a comparison's jobs over processes. Never threads: Pyro's handlers are global."""
 
-import os
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import BrokenExecutor
 from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
+import torch
 from joblib.externals.loky import ProcessPoolExecutor
+from threadpoolctl import threadpool_limits
 
 from pyrometer.errors import InputError
 from pyrometer.inference.comparison import Job, Trial, attempt
@@ -25,9 +26,13 @@ def mapper(workers: Workers) -> Callable[[Sequence[Job]], Iterable[Trial]]:
     return partial(map, attempt) if workers == 1 else partial(_on_processes, workers)
 
 
-def _away(job: Job) -> Trial:
+def _away(job: Job, threads: int) -> Trial:
     """`attempt`, with a result that holds no compiled code, and none of what the caller has already."""
-    trial = attempt(job._replace(context=replace(job.context, progress=False)))
+    torch.set_num_threads(
+        threads
+    )  # the caller's, since linear algebra rounds differently with another number
+    with threadpool_limits(threads):
+        trial = attempt(job._replace(context=replace(job.context, progress=False)))
     if trial.fit is None:
         return trial
     return trial._replace(
@@ -52,11 +57,10 @@ def _lost(error: Exception) -> Trial:
 
 def _on_processes(workers: int, jobs: Sequence[Job]) -> list[Trial]:
     """A killed worker takes its whole pool with it, so what was unfinished is run again, a job to a pool."""
-    threads = str(max(1, (os.cpu_count() or 1) // workers))
 
     def pooled(chosen: Sequence[Job]) -> list[Any]:
-        with ProcessPoolExecutor(min(workers, len(chosen)), env={"OMP_NUM_THREADS": threads}) as pool:
-            futures = [pool.submit(_away, job) for job in chosen]
+        with ProcessPoolExecutor(min(workers, len(chosen)), env={"OMP_WAIT_POLICY": "passive"}) as pool:
+            futures = [pool.submit(_away, job, torch.get_num_threads()) for job in chosen]
             return [future.exception() or future.result() for future in futures]
 
     trials = []
@@ -82,7 +86,7 @@ def _on_ray(jobs: Sequence[Job]) -> list[Trial]:
     gpus = int(jobs[0].context.device.type == "cuda")
     remote: Any = ray.remote(num_cpus=1, num_gpus=gpus, max_retries=_TRIES - 1)(_away)
     trials = []
-    for job, future in [(job, remote.remote(job)) for job in jobs]:
+    for job, future in [(job, remote.remote(job, torch.get_num_threads())) for job in jobs]:
         try:
             trials.append(_home(job, ray.get(future)))
         except ray.exceptions.RayError as error:

@@ -92,10 +92,12 @@ def test_gumbel_selects_variables_that_cannot_be_enumerated(estimator):
         pmr.fit(problem, "nuts")
 
 
-def test_amortized_serves_new_rows_without_a_refit():
+def test_amortized_serves_new_rows_without_a_refit(tmp_path):
     fit = pmr.fit(zoo.independent_rows(200).problem, pmr.SVI("amortized", batch_size=50, check=False))
     new = torch.tensor([-1.5, 0.25, 1.0])
     z = fit.predict(new)["z"][0]
     assert z.mean(0) == pytest.approx(0.8 * new.numpy(), abs=0.05)
     assert z.std(0) == pytest.approx(np.full(3, 0.2**0.5), rel=0.1)
     assert fit.draws["z"].shape[-1] == 200
+    fit.save(tmp_path / "fit")
+    np.testing.assert_array_equal(pmr.load(tmp_path / "fit", model=zoo.rows_model).predict(new)["z"][0], z)

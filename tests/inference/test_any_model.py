@@ -194,6 +194,13 @@ def test_predict_never_reads_the_target():
     assert given.std((0, 1)) == pytest.approx(np.hypot(sd, 1), rel=0.05)
 
 
+def test_predict_draws_new_rows_latents_afresh_and_refuses_other_changes_of_shape():
+    fit = pmr.fit(zoo.independent_rows().problem, "normal")
+    assert fit.predict(torch.zeros(2))["z"].std((0, 1)) == pytest.approx([1, 1], rel=0.05)
+    with pytest.raises(pmr.InputError, match=r"'beta' has shape \(4,\)"):
+        pmr.fit(zoo.mild_regression().problem, "full_rank").predict(torch.ones(2, 4))
+
+
 def observing(family, value):
     def model():
         pyro.sample("y", family(pyro.sample("mu", dist.Beta(2.0, 2.0))), obs=value)

@@ -68,7 +68,7 @@ def test_a_funnel_left_centred_is_not_ok():
 
 def test_hundreds_of_short_chains_are_judged_by_nested_r_hat():
     known = zoo.constrained()
-    fit = pmr.fit(known.problem, pmr.NUTS(chains=256, draws=12))
+    fit = pmr.fit(known.problem, pmr.NUTS(chains=128, draws=20, max_depth=4))
     known.assert_matched_by(fit, mean=0.1, sd=0.1)
     assert fit.diagnostics.figures["r_hat"] <= 1.01 < fit.summary().r_hat.max()
 
@@ -78,7 +78,10 @@ def test_hundreds_of_short_chains_are_judged_by_nested_r_hat():
             dist.MixtureSameFamily(dist.Categorical(torch.ones(2)), dist.Normal(torch.tensor([-9.0, 9]), 1)),
         )
 
-    assert pmr.fit(pmr.Problem(apart), pmr.NUTS(chains=256, draws=12)).diagnostics.figures["r_hat"] > 1.1
+    assert (
+        pmr.fit(pmr.Problem(apart), pmr.NUTS(chains=128, draws=20, max_depth=4)).diagnostics.figures["r_hat"]
+        > 1.1
+    )
 
 
 def test_depth_hits_are_counted():

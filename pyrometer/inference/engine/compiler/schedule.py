@@ -26,16 +26,19 @@ def fuse(steps: Sequence[Step], output: Buffer) -> list[Loop]:
     place: dict[Step, int] = {}
     writers: dict[Buffer, list[Step]] = defaultdict(list)
     unfilled: dict[tuple[int, ...] | None, list[int]] = defaultdict(list)
+    written: dict[Buffer, int] = {}  # the last loop that writes to a buffer
+    settled: dict[Buffer, int] = {}  # the last such loop before its present run of writes that commute
     for step in steps:
         shape = step.write.shape if isinstance(step, Statement) else None
         earliest = 0
-        for view in step.views():
-            for writer in writers[view.buffer]:
-                in_step = shape == () or (len(writers[view.buffer]) == 1 and _hands_over(writer, view))
-                earliest = max(earliest, place[writer] + (not in_step))
-        for view in step.writes:
-            for writer in writers[view.buffer]:
-                earliest = max(earliest, place[writer] + (not (shape == () or _commute(writer, step))))
+        for view in (view for view in step.views() if view.buffer in written):
+            [*others, writer] = writers[view.buffer][-2:]
+            in_step = shape == () or (not others and _hands_over(writer, view))
+            earliest = max(earliest, written[view.buffer] + (not in_step))
+        for buffer in (view.buffer for view in step.writes if view.buffer in written):
+            if not _commute(writers[buffer][-1], step):
+                settled[buffer] = written[buffer]
+            earliest = max(earliest, settled.get(buffer, -1) + (shape != ()))
         position = next((each for each in unfilled[shape] if each >= earliest), len(loops))
         if position == len(loops):
             loops.append(Loop(shape))
@@ -46,6 +49,7 @@ def fuse(steps: Sequence[Step], output: Buffer) -> list[Loop]:
         place[step] = position
         for view in step.writes:
             writers[view.buffer].append(step)
+            written[view.buffer] = max(position, written.get(view.buffer, 0))
     _sink(steps, place, loops, writers)
     for loop in loops:
         loop.steps = []
