@@ -24,6 +24,10 @@ _HOMES = {
     "genes": "decisions.genes",
     "triage": "decisions.triage",
     "chance_above": "decisions.chance",
+    "alerts": "decisions.alerts",
+    "survival": "decisions.alerts",
+    "segment": "decisions.segment",
+    "volumes": "decisions.volumes",
     "InputError": "errors",
     "Unsupported": "errors",
 }

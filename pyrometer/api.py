@@ -18,7 +18,7 @@ from pyrometer.inference.runner import run
 from pyrometer.inference.saving import saved_fields
 from pyrometer.inference.scenario import Scenario
 from pyrometer.inference.workers import Workers, mapper
-from pyrometer.models import scenario_class
+from pyrometer.models import SCENARIOS, scenario_class
 from pyrometer.models.regression.online import Online
 from pyrometer.report.text import comparison_text
 from pyrometer.report.verdict import verdict_html
@@ -43,7 +43,7 @@ class Comparison(comparison.Comparison):
 
 
 def scenario(name: str, data: Any = None, *, seed: int = 0, **options: Any) -> Problem:
-    """A named scenario's problem on `data`, a DataFrame or a path; with none, on data simulated from `seed`."""
+    """A scenario's problem on `data`, a DataFrame or a path; with none, on data simulated by `seed`."""
     kind: Any = scenario_class(name)
     known = [field.name for field in fields(kind) if field.repr]
     for option in options.keys() - set(known):
@@ -64,7 +64,7 @@ def fit(
 ) -> Fit:
     """Fit `problem`, on all its rows, by one method. A scenario's name stands for its simulated problem.
 
-    engine: "auto" for the fastest tier that works, "traced" or "plain" to go no higher, "pyro" for Pyro's own.
+    engine: "auto" for the fastest tier that works, "traced" or "plain" to go no higher, or "pyro".
     progress: whether to show bars; by default, on a terminal or in a notebook.
     """
     chosen, context = _method(method), _context(seed, device, engine, progress)
@@ -113,7 +113,8 @@ def load(path: PathLike, model: Callable[..., Any] | None = None, **code: Any) -
 
     Other keywords give a scenario back the functions that were among its options, such as `energy=`.
     """
-    return Fit(**saved_fields(path, scenario_class, code), model=model)
+    saved = saved_fields(path, lambda name: name in SCENARIOS and scenario_class(name), code)
+    return Fit(**saved, model=model)
 
 
 def _problem(problem: Problem | str) -> Problem:

@@ -3,7 +3,6 @@
 import json
 import os
 import zipfile
-import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -40,28 +39,24 @@ def read_archive(path: PathLike, kind: str, prepare: Callable[[str], Any] = str)
                 raise InputError(f"{path} holds a {manifest['pyrometer']}, not a {kind}.")
             if manifest["format"] > FORMAT:
                 raise InputError(
-                    f"{path} is in format {manifest['format']}, and this pyrometer reads up to {FORMAT}. Upgrade it."
+                    f"{path} is in format {manifest['format']}, and this pyrometer reads up to {FORMAT}. "
+                    "Upgrade it."
                 )
+            if (
+                damaged := archive.testzip()
+            ):  # NumPy would believe a damaged header, and stop short of the CRC
+                raise zipfile.BadZipFile(f"{damaged} fails its checksum")
             if manifest["needs"]:
                 prepare(manifest["needs"])
             arrays = [
                 np.load(archive.open(f"{n}.npy"), allow_pickle=False) for n in range(manifest["arrays"])
             ]
         return unpack(manifest["tree"], arrays)
-    except InputError:
+    except (InputError, MemoryError):
         raise
     except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-    except (
-        zipfile.BadZipFile,
-        zlib.error,
-        OSError,
-        EOFError,
-        LookupError,
-        TypeError,
-        ValueError,
-        RuntimeError,
-    ) as error:
+    except Exception as error:  # a stray byte can fail in any way, in zipfile, a codec, NumPy or a record
         raise InputError(
             f"{path} is not a {kind} saved by pyrometer, or is cut off or damaged ({error})."
         ) from error

@@ -6,11 +6,12 @@ renamed freely, while a change to its fields is a change of file format.
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from pathlib import PurePath
 from typing import Any, TypeVar
 
 import numpy as np
+import pandas as pd
 import pyro.distributions as dist
 import torch
 
@@ -29,6 +30,10 @@ def stored(tag: str) -> Callable[[C], C]:
         return cls
 
     return register
+
+
+def is_stored(value: Any) -> bool:
+    return type(value) in _TAGS
 
 
 def fields_of(record: Any) -> dict[str, Any]:
@@ -51,11 +56,11 @@ def pack(value: Any, arrays: list[np.ndarray]) -> Any:
         case np.ndarray():
             arrays.append(value)
             return {"array": len(arrays) - 1}
-        case list():
+        case list() | range() | Set() | pd.Index() | pd.Series():
             return [pack(item, arrays) for item in value]
         case tuple():
             return {"tuple": [pack(item, arrays) for item in value]}
-        case _ if type(value) in _TAGS:
+        case _ if is_stored(value):
             return {"record": _TAGS[type(value)], "fields": pack(fields_of(value), arrays)}
         case Mapping():
             return {"dict": [[pack(key, arrays), pack(item, arrays)] for key, item in value.items()]}
@@ -82,6 +87,11 @@ def unpack(tree: Any, arrays: Sequence[np.ndarray]) -> Any:
         case {"dict": pairs}:
             return {unpack(key, arrays): unpack(item, arrays) for key, item in pairs}
         case {"record": tag, "fields": fields}:
+            if tag not in _CLASSES:
+                raise InputError(
+                    f"The file holds a {tag!r}, which is not known here. Import the code that defines it "
+                    "before loading, or upgrade pyrometer."
+                )
             return _CLASSES[tag](**unpack(fields, arrays))
         case {"distribution": name, "fields": fields}:
             return _family(name)(**unpack(fields, arrays))

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from html import escape
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from pyrometer.diagnostics.convergence import labels, mixing, monte_carlo_error
 from pyrometer.diagnostics.findings import Diagnostics
 from pyrometer.errors import InputError, Unsupported, unknown
 from pyrometer.inference.method import Context, Method
-from pyrometer.inference.posterior import Posterior, Sites
+from pyrometer.inference.posterior import Draws, Posterior, Sites
 from pyrometer.inference.predictive import log_likelihood, predictive
 from pyrometer.inference.problem import Problem
 from pyrometer.inference.sampler import Sampler
@@ -31,9 +32,9 @@ _MOST_LOG_LIKELIHOODS = 100_000_000
 class Fit:
     """A posterior, how it was found, and whether to trust it.
 
-    `seconds` includes `check_seconds`, the time of a guide's verdict. `tier` is how the engine ran the model, and
-    `reason` why not a faster way. `params` holds the `pyro.param`s that were learned. A loaded or updated fit has
-    no `problem`, since it keeps no training data.
+    `seconds` includes `check_seconds`, the time of a guide's verdict. `tier` is how the engine ran the
+    model, and `reason` why not a faster way. `params` holds the `pyro.param`s that were learned. A loaded or
+    updated fit has no `problem`, since it keeps no training data.
     """
 
     posterior: Posterior
@@ -91,6 +92,11 @@ class Fit:
             raise InputError(
                 "A saved fit holds no code. To predict, give it the model again: load(path, model=...)."
             )
+        if self.method.name == "amortized" and isinstance(self.posterior, Draws):
+            raise Unsupported(
+                "This fit has kept its draws but not its encoder, so it cannot infer new rows' latents. "
+                "Predict before saving, or fit again in this process."
+            )
         return predictive(Problem(self.model, *args, **kwargs), self.posterior, self.params, self.context)
 
     def explain(self, table: Any, level: float = 0.9) -> pd.DataFrame:
@@ -113,6 +119,11 @@ class Fit:
         with self.context.isolated():
             return scenario.update(self, scenario.read(table), self.context)
 
+    def export(self, folder: PathLike, table: Any = None) -> list[Path]:
+        """Write the scenario's results in its field's own format, such as MRC volumes. Returns the files."""
+        scenario = self._scenario("export")
+        return scenario.export(self.posterior, None if table is None else scenario.read(table), Path(folder))
+
     def _scenario(self, verb: str) -> Scenario:
         if self.scenario is None:
             raise Unsupported(f"{verb} needs a scenario, and this is a fit of a bare Problem.")
@@ -125,8 +136,8 @@ class Fit:
     def to_arviz(self, problem: Problem | None = None) -> Any:
         """The draws, sampler statistics and pointwise log likelihood, for ArviZ 0.23 or 1.x.
 
-        The log likelihood needs the training data, so give a loaded fit its `problem` again. Draws are thinned if
-        it would pass a hundred million numbers.
+        The log likelihood needs the training data, so give a loaded fit its `problem` again. Draws are
+        thinned if it would pass a hundred million numbers.
         """
         with warnings.catch_warnings(action="ignore", category=FutureWarning):  # 0.23 announces 1.x on import
             import arviz

@@ -1,18 +1,33 @@
 """A fit as one file. Code is never stored: a model, guide or energy of the user's own is saved as None."""
 
 from collections.abc import Callable
-from dataclasses import fields, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from pyrometer.data.archive import PathLike, read_archive, write_archive
-from pyrometer.errors import InputError, unknown
-from pyrometer.inference.method import Context
+from pyrometer.data.records import is_stored, stored
+from pyrometer.errors import InputError, Unsupported, unknown
+from pyrometer.inference.method import Context, Outcome
+from pyrometer.inference.problem import Problem
 
 _KEPT = ("diagnostics", "method", "scenario", "seconds", "check_seconds", "tier", "reason", "params")
 
 
+@stored("own_method")
+@dataclass(frozen=True)
+class OwnMethod:
+    """What a saved fit keeps of a method that is the user's own code."""
+
+    name: str
+
+    def run(self, problem: Problem, context: Context) -> Outcome:
+        raise Unsupported(f"A saved fit holds no code, so {self.name} cannot run again. Fit afresh with it.")
+
+
 def save_fit(fit: Any, path: PathLike) -> None:
     tree = {name: getattr(fit, name) for name in _KEPT}
+    if not is_stored(fit.method) or callable(getattr(fit.method, "guide", None)):
+        tree["method"] = OwnMethod(fit.method.name)
     tree |= {"posterior": fit.posterior.storable(), "seed": fit.context.seed, "engine": fit.context.engine}
     write_archive(path, "fit", tree, needs=fit.scenario.name if fit.scenario else None)
 

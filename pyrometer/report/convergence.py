@@ -12,9 +12,10 @@ from pyrometer.errors import Unsupported
 from pyrometer.inference.sampler import Sampler
 from pyrometer.report.colours import FAINT
 from pyrometer.report.style import key, panels, spaced, styled, text
-from pyrometer.report.view import Source, foremost, is_point, view_of
+from pyrometer.report.view import Source, foremost, view_of
 
 _SCALARS, _CHAINS, _SAMPLERS = 3, 4, 6  # the most of each that are drawn
+_CLIMB_DENSITY = ("map", "laplace")  # their history is of the log density, which is no ELBO
 _FEWEST_DRAWS = 8
 _RANK_BINS, _LAGS, _POINTS = 16, 30, 300
 
@@ -26,7 +27,7 @@ def elbo(source: Source) -> Figure:
     histories = {
         name: pd.Series(fit.diagnostics.traces["elbo"]).where(np.isfinite)
         for name, fit in view.fits.items()
-        if np.isfinite(fit.diagnostics.traces.get("elbo", [])).any() and not is_point(fit)
+        if np.isfinite(fit.diagnostics.traces.get("elbo", [])).any() and fit.method.name not in _CLIMB_DENSITY
     }
     if not histories:
         raise Unsupported("elbo needs a guide that was trained.")
@@ -37,8 +38,9 @@ def elbo(source: Source) -> Figure:
         steps = spaced(len(history), _POINTS)
         axes.plot(steps + 1, history[steps].to_numpy(), color=view.colours[name], alpha=0.2, linewidth=0.7)
         axes.plot(steps + 1, smooth[steps].to_numpy(), color=view.colours[name], zorder=3)
-        lows.append(smooth.quantile(0.15))
-        highs.append(smooth.max())
+        noise = np.nan_to_num(history[len(history) // 2 :].diff().abs().median())
+        lows.append(smooth.quantile(0.15) - noise)
+        highs.append(smooth.max() + noise)
     margin = max(0.25 * (max(highs) - min(lows)), 0.2, 1e-9 * abs(min(lows)))
     axes.set(xlabel="step", ylabel="ELBO", xlim=0, ylim=(min(lows) - margin, max(highs) + margin))
     axes.grid(axis="y")
@@ -60,7 +62,7 @@ def traces(source: Source) -> Figure:
 
 @styled
 def ranks(source: Source) -> Figure:
-    """Each chain's ranks among all the draws, which are level where the chains agree (Vehtari et al. 2021)."""
+    """Each chain's ranks among all the draws, level where the chains agree (Vehtari et al. 2021)."""
 
     def draw(axes: Axes, chains: np.ndarray, colour: str) -> None:
         ties = np.random.default_rng(0).random(chains.size)
@@ -79,10 +81,10 @@ def ranks(source: Source) -> Figure:
 
 @styled
 def autocorrelation(source: Source) -> Figure:
-    """The correlation between draws so many steps apart, averaged over the chains."""
+    """The correlation between draws so many steps apart, averaged over the chains that moved."""
 
     def draw(axes: Axes, chains: np.ndarray, colour: str) -> None:
-        by_lag = np.nan_to_num(array_stats.autocorr(chains), nan=1).mean(0)[: _LAGS + 1]  # NaN: a stuck chain
+        by_lag = np.ma.masked_invalid(array_stats.autocorr(chains)).mean(0).filled(1)[: _LAGS + 1]
         axes.vlines(np.arange(len(by_lag)), 0, by_lag, colour, linewidth=3)
         axes.axhline(0, color=FAINT, linewidth=0.8)
         axes.set_ylim(min(-0.1, by_lag.min() - 0.05), 1.02)
@@ -106,6 +108,7 @@ def _by_sampler(source: Source, draw: Callable[[Axes, np.ndarray, str], None], a
     cells = [(name, scalar) for name, scalars in slowest.items() for scalar in scalars[:columns]]
     for axes, (name, scalar) in zip(grid, cells, strict=True):
         draw(axes, scalar.of(view.sites[name]), view.colours[name])
+        axes.locator_params(axis="x", nbins=5)
         axes.set_title(text(scalar.label(view.sites[name])))
     for axes in grid[-columns:]:
         axes.set_xlabel(across)

@@ -29,18 +29,18 @@ _CHAPTERS: dict[str, list[tuple[Draw, str, str]]] = {
         (
             plot.posteriors,
             "Method by method",
-            "The shaded curve is {lead}. Of a large model, these are the scalars on which the methods differ "
-            "most. A dashed line is a single point.",
+            "Against {lead}. The scalars on which the methods differ most come first, and of a large model "
+            "only those are shown. A dashed line is a single point.",
         ),
         (
             plot.sd_ratios,
             "Is the uncertainty right?",
-            "Each dot is one scalar's sd, against {lead}. Dots to the left of the grey band are overconfident.",
+            "Each dot is one scalar's sd, against {lead}. Dots left of the grey band are overconfident.",
         ),
         (
             plot.cost,
             "Accuracy against time",
-            "A filled mark passed every check. Good held-out scores alone do not show that a posterior is right.",
+            "A filled mark passed every check. Good held-out scores alone do not prove a posterior right.",
         ),
     ],
     "Convergence": [
@@ -61,7 +61,7 @@ _CHAPTERS: dict[str, list[tuple[Draw, str, str]]] = {
         (
             plot.calibration,
             "Calibration",
-            "On held-out rows. A calibrated method stays mostly within the grey bands, which are what chance allows.",
+            "On held-out rows. A calibrated method stays mostly within the grey bands of chance.",
         ),
         (
             plot.predictions,

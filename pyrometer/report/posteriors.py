@@ -22,8 +22,8 @@ _NEAR = 0.15  # of the reference, which is what the verdicts allow
 
 
 @styled
-def posteriors(source: Source, sites: Iterable[str] | None = None, most: int = 12) -> Figure:
-    """Each method's marginal posteriors, overlaid: of `most` scalars, those on which the methods differ most."""
+def posteriors(source: Source, sites: Iterable[str] | None = None, most: int = 9) -> Figure:
+    """Each method's marginal posteriors, overlaid, of the `most` scalars on which they differ most."""
     view = view_of(source)
     wanted = list(view.moments if sites is None else [sites] if isinstance(sites, str) else sites)
     for site in set(wanted) - view.moments.keys():
@@ -35,7 +35,10 @@ def posteriors(source: Source, sites: Iterable[str] | None = None, most: int = 1
     figure, grid = panels(len(chosen), 2 if few else 3 if len(chosen) < 10 else 4, 2.6 if few else 1.8)
     for axes, scalar in zip(grid, chosen, strict=True):
         draws = {name: scalar.of(view.sites[name]).ravel() for name in view.moments[scalar.site]}
-        (_shares if view.is_discrete(scalar.site) else densities)(axes, draws, view)
+        if view.is_discrete(scalar.site):
+            _shares(axes, draws, view, scalar.site)
+        else:
+            densities(axes, draws, view)
         axes.set_title(text(scalar.label(view.sites[view.lead]), 28))
     return key(figure, view.colours)
 
@@ -80,13 +83,16 @@ def densities(axes: Axes, draws: Mapping[str, np.ndarray], view: View, shaded: b
     axes.spines.left.set_visible(False)
 
 
-def _shares(axes: Axes, draws: Mapping[str, np.ndarray], view: View) -> None:
+def _shares(axes: Axes, draws: Mapping[str, np.ndarray], view: View, site: str) -> None:
     values = np.unique(np.concatenate(list(draws.values())).round())[:40]
     width = 0.8 / len(draws)
     for place, (name, own) in enumerate(draws.items()):
         shares = (own.round() == values[:, None]).mean(1)
         axes.bar(values - 0.4 + width * place, shares, 0.9 * width, align="edge", color=view.colours[name])
-    axes.set_xticks(values[spaced(len(values), 8)])
+    ticks = values[spaced(len(values), 8)].astype(int)
+    named = view.scenario and view.scenario.name == "fault_diagnosis"
+    names = [view.scenario.network[site].states[tick] for tick in ticks] if named else ticks
+    axes.set_xticks(ticks, [text(name, max(36 // len(ticks), 6)) for name in names])
 
 
 @styled
@@ -137,7 +143,7 @@ def cost(source: Source) -> Figure:
     measures = {
         column: label
         for column, label in [
-            ("distance", f"Greatest distance from {text(view.lead)}, in sds (lower is better)"),
+            ("distance", f"Greatest distance from {text(view.lead)} (lower is better)"),
             *(
                 (s, f"Held-out {text(s)} ({'higher' if s in HIGHER_IS_BETTER else 'lower'} is better)")
                 for s in scores[:1]
@@ -162,7 +168,7 @@ def cost(source: Source) -> Figure:
         floor = {"distance": [0, 2 * _NEAR], "elbo": [middle - 0.5]}.get(
             column, [0.98 * middle, 1.02 * middle]
         )
-        axes.update_datalim([(max(shown.seconds.max(), 1e-3), each) for each in floor])
+        axes.update_datalim([(span * max(shown.seconds.max(), 1e-3), y) for y in floor for span in (0.2, 1)])
         axes.margins(0.12)
         axes.set(title=label, xlabel="seconds")
         axes.grid()

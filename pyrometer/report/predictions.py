@@ -77,7 +77,7 @@ def predictions(source: Source, data: Any = None) -> Figure:
         unused.set_visible(False)
     if wide:
         log_scale(grid[0], "x"), log_scale(grid[0], "y")
-        grid[0].locator_params(axis="x", subs=(1, 3))
+        grid[0].locator_params(axis="x", subs=(1, 3) if observed.max() < 15 * observed.min() else (1,))
     low, high = grid[0].get_ylim()
     for axes in grid:
         axes.plot([low, high], [low, high], color=FAINT, linewidth=1, zorder=0)

@@ -41,7 +41,6 @@ _STYLE = {
     "grid.color": BAND,
     "lines.linewidth": 1.6,
     "legend.frameon": False,
-    "date.converter": "concise",
     "figure.constrained_layout.h_pad": 0.08,
     "figure.constrained_layout.w_pad": 0.1,
     "svg.fonttype": "none",  # the browser sets the text, in whatever script it is

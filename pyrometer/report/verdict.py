@@ -19,7 +19,7 @@ TEMPLATES = Environment(
 _MEANINGS = {
     "seconds": "Time to fit, without the checks",
     "elbo": "Evidence lower bound: among guides, higher is closer to the posterior",
-    "k_hat": "Pareto shape of the importance weights: above 0.7 the guide has too thin a tail",
+    "k_hat": "Pareto shape of the importance weights, which cannot be relied on above 0.7",
     "r_hat": "Disagreement between chains: at most 1.01 is good",
     "ess": "Effective draws of the worst scalar",
     "mean_error": "The worst error of a mean, in the reference's sds",
@@ -28,7 +28,7 @@ _MEANINGS = {
 
 
 class Entry(NamedTuple):
-    """A method's line. `kind` is best, ok, doubt, failed or baseline, and `bar` its share of the longest time."""
+    """A method's line. `kind` is best, ok, doubt, failed or baseline, and `bar` its relative time."""
 
     name: str
     kind: str
@@ -76,10 +76,8 @@ def _judged(comparison: Comparison, name: str) -> tuple[str, str, tuple[str, ...
         return "doubt", "Do not trust", problems
     if name == comparison.reference:
         said = "Passed its own checks, and is the reference that the others are measured against."
-    elif name in comparison.agreements and comparison.fits[name].method.name != "map":
+    elif name in comparison.agreements:
         said = f"Passed its own checks, and agrees with {comparison.reference}."
-    elif comparison.fits[name].method.name == "map":
-        said = "Found a mode. It is one point, with no uncertainty."
     else:
         said = "Passed its own checks."
     return ("best", "Use this", (said,)) if name == comparison.best else ("ok", "Sound", (said,))

@@ -115,7 +115,7 @@ def foremost(scores: Mapping[str, np.ndarray], most: int) -> list[Scalar]:
         if not np.isnan(score[place])
     )
     sites = list(scores)
-    return [Scalar(sites[order], place) for order, place in sorted(each[2:] for each in ranked[:most])]
+    return [Scalar(sites[order], place) for _, order, place in sorted(each[1:] for each in ranked[:most])]
 
 
 def _credit(fit: Fit) -> tuple[bool, bool, bool, float]:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from matplotlib.figure import Figure
 
+from pyrometer.report.pictures.large import doubt_maps, lives, slices
 from pyrometer.report.pictures.regression import effects, triage
 from pyrometer.report.pictures.small import cohorts, faults, genes, recommendations, segments, two_modes
 
@@ -20,6 +21,9 @@ PICTURES: dict[str, dict[str, Callable[..., Figure]]] = {
     "bimodal": {"The target and its approximations": two_modes},
     "fault_diagnosis": {"The likeliest faults": faults},
     "gene_expression": {"The genes that matter": genes},
+    "rul": {"Life over time": lives},
+    "segmentation": {"Maps of doubt": doubt_maps},
+    "tomography": {"Slices of the volume": slices},
 }
 
 

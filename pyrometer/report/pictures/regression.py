@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.colors import CenteredNorm
+from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
@@ -34,7 +35,7 @@ def effects(source: Source, most: int = 9) -> Figure:
     if not terms:
         raise Unsupported("This regression has no term but its intercept.")
     figure, grid = panels(len(terms), 2 if len(terms) == 4 else 3)
-    categories = {effect.name for effect in view.scenario.layout.effects}
+    categories = {effect.name: effect.slope_on for effect in view.scenario.layout.effects}
     unit = (
         f"effect on {'log ' + text(view.scenario.target, 14) if view.scenario.family.noisy else 'log odds'}"
     )
@@ -47,7 +48,7 @@ def effects(source: Source, most: int = 9) -> Figure:
             shown = {name: each.iloc[order].rename(index=_level) for name, each in tables.items()}
             intervals(axes, shown, view.colours)
             axes.axvline(0, color=FAINT, linewidth=1, zorder=1)
-            axes.set_xlabel(unit)
+            axes.set_xlabel(unit if categories.get(term) is None else f"{unit}, per unit")
             axes.locator_params(axis="x", nbins=4)
         else:
             _curve(axes, tables, view)
@@ -72,7 +73,10 @@ def _curve(axes: Axes, tables: Mapping[str, pd.DataFrame], view: View) -> None:
         else:
             axes.plot(along, table[["lower", "upper"]].to_numpy(), color=colour, linewidth=0.6)
     axes.margins(x=0)
-    if along.dtype.kind == "f":
+    if along.dtype.kind == "M":
+        dates = AutoDateLocator(minticks=2, maxticks=5)
+        axes.xaxis.set(major_locator=dates, major_formatter=ConciseDateFormatter(dates))
+    else:
         axes.locator_params(axis="x", nbins=4)
 
 

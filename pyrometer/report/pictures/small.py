@@ -7,7 +7,7 @@ import pandas as pd
 from matplotlib import colormaps
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
-from matplotlib.ticker import PercentFormatter
+from matplotlib.ticker import FuncFormatter
 from scipy.stats import norm
 
 from pyrometer.decisions import genes as gene_ranking
@@ -15,13 +15,17 @@ from pyrometer.decisions import marginals
 from pyrometer.decisions.recommend import recommend
 from pyrometer.errors import Unsupported
 from pyrometer.models.bimodal import MEANS, WEIGHTS
-from pyrometer.report.posteriors import densities
 from pyrometer.report.colours import FAINT, MUTED
+from pyrometer.report.posteriors import densities
 from pyrometer.report.style import intervals, key, offsets, panels, rows, spaced, styled, text
 from pyrometer.report.view import Source, view_of
 
 _TARGET = "#dde1e8"
 _MOST_DOTS = 3000
+
+
+def _percent() -> FuncFormatter:
+    return FuncFormatter(lambda share, _: f"{100 * share:.4g}%")
 
 
 @styled
@@ -52,7 +56,7 @@ def cohorts(source: Source, most: int = 24) -> Figure:
     axes.plot((retained / customers)[chosen], range(len(names)), "D", color=FAINT, markersize=5, zorder=1)
     part = f" ({len(names)} of {len(customers):,} cohorts)" if len(customers) > most else ""
     axes.set_xlabel(f"retention rate{part}")
-    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    axes.xaxis.set_major_formatter(_percent())
     return key(figure, view.colours | {"raw share": FAINT})
 
 
@@ -86,7 +90,7 @@ def segments(source: Source, data: Any = None) -> Figure:
     sure.set(
         title="How sure each membership is", xlabel="probability of the likeliest segment", ylabel="customers"
     )
-    sure.xaxis.set_major_formatter(PercentFormatter(1, 0))
+    sure.xaxis.set_major_formatter(_percent())
     shares = enumerate(profiles["(share)"])
     return key(figure, {f"segment {k} ({share:.0%})": to_hex(shades[k]) for k, share in shares})
 
@@ -139,14 +143,14 @@ def faults(source: Source, most: int = 12) -> Figure:
             axes.bar_label(bars, fmt="{:.1%}", padding=6, color=MUTED, fontsize=8.5)
     rows(axes, [f"{node}: {state}" for node, state in top])
     axes.set(xlabel="probability", xlim=(0, min(1.08, 1.15 * axes.get_xlim()[1])))
-    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    axes.xaxis.set_major_formatter(_percent())
     return key(figure, view.colours)
 
 
 @styled
 def genes(source: Source, most: int = 14) -> Figure:
-    """The genes likeliest to matter: each one's effect on the trait with its 90% interval, and the probability
-    that it moves the trait by more than 0.05 sd.
+    """The genes likeliest to matter: each one's effect on the trait with its 90% interval, and the
+    probability that it moves the trait by more than 0.05 sd.
     """
     view = view_of(source)
     ranked = {
@@ -162,5 +166,5 @@ def genes(source: Source, most: int = 14) -> Figure:
     effect.set_xlabel(f"change in {text(view.scenario.target)} for one unit of the gene")
     chance.set(xlabel="probability that it matters", xlim=(0, 1))
     chance.tick_params(axis="y", length=0)
-    chance.xaxis.set_major_formatter(PercentFormatter(1))
+    chance.xaxis.set_major_formatter(_percent())
     return key(figure, view.colours)
