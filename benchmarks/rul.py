@@ -1,4 +1,4 @@
-"""C-MAPSS, alerts, running units and the last-layer comparison. Needs PYROMETER_DATA. Arguments name parts."""
+"""C-MAPSS, alerts, running units and the last layer. Needs PYROMETER_DATA. Arguments name parts."""
 
 import os
 import sys
@@ -47,7 +47,7 @@ def uncapped():
 
 
 def faults(fit, test):
-    """One sensor of each test engine goes wrong for its last 30 cycles, by sds within its operating condition."""
+    """One sensor of each test engine goes wrong for its last 30 cycles, by sds within its condition."""
     random, encoding = np.random.default_rng(0), fit.scenario.learned
     sensors = [name for name in encoding.names if name.startswith("sensor")]
     chosen = random.choice(sensors, test.unit.max() + 1)[test.unit]

@@ -1,4 +1,4 @@
-"""The U-Net against Otsu's threshold on the nuclei, with every fourth image held out. Needs PYROMETER_DATA."""
+"""The U-Net against Otsu's threshold on the nuclei, every fourth image held out. Needs PYROMETER_DATA."""
 
 import os
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""EMD-3197 from a simulated tilt series, and the cost of a 64³ volume. Needs PYROMETER_DATA. Arguments name parts."""
+"""EMD-3197 from simulated tilts, and a 64³ volume. Needs PYROMETER_DATA. Arguments name parts."""
 
 import os
 import resource

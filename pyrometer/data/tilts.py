@@ -22,7 +22,7 @@ _ANGLE_FILES = (".tlt", ".rawtlt")
 
 @dataclass(frozen=True)
 class TiltSeries:
-    """`images` is (tilt, y, x), tilted about y by `angles` in degrees. A simulated series knows its `truth`."""
+    """`images` is (tilt, y, x), tilted about y by `angles` in degrees. A simulation knows its `truth`."""
 
     images: np.ndarray
     angles: np.ndarray
@@ -37,7 +37,7 @@ class TiltSeries:
 
 
 def read_series(source: Any, angles: Any = None) -> TiltSeries:
-    """An MRC stack or an array. Without `angles`, they come from the .tlt or .rawtlt file of the same name."""
+    """An MRC stack or an array. Without `angles`, they come from the .tlt or .rawtlt of its name."""
     if isinstance(source, TiltSeries):
         return source
     spacing = 1.0
@@ -54,7 +54,7 @@ def read_series(source: Any, angles: Any = None) -> TiltSeries:
     images, degrees = as_stack(source, "The tilt series"), np.array(read_angles(angles))
     if len(degrees) != len(images):
         raise InputError(
-            f"There are {len(degrees)} angles for {len(images)} tilts. Give one angle for each image, in order."
+            f"There are {len(degrees)} angles for {len(images)} tilts. Give one for each image, in order."
         )
     return TiltSeries(images, degrees, spacing)
 
@@ -133,5 +133,5 @@ def as_stack(source: Any, what: str) -> np.ndarray:
 def check_voxels(shape: Any) -> None:
     if np.prod(shape, dtype=float) > MOST_VOXELS:
         raise InputError(
-            f"{' × '.join(map(str, shape))} is past the limit of {MOST_VOXELS:,} voxels. Bin or crop the images."
+            f"{' × '.join(map(str, shape))} is past the limit of {MOST_VOXELS:,} voxels. Bin or crop it."
         )

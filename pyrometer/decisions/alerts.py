@@ -27,8 +27,8 @@ def alerts(
 
     `failure` is the chance of failing `within` this time (by default, 0.15 of a usual unit's record), and the
     unit is `failing` if that reaches `chance`. It is `novel` if `novelty` is above 1, which on held-out sound
-    units happened in the share `false_alarms` of rows. Then `reason` names the sensor, and the forecast should
-    not be relied on. `alert` is either.
+    units happened in the share `false_alarms` of rows. Then `reason` names the sensor, and the forecast is
+    not to be relied on. `alert` is either.
     """
     scenario = _scenario(fit, "alerts")
     for name, share in (("chance", chance), ("false_alarms", false_alarms)):
@@ -64,8 +64,8 @@ def alerts(
 def survival(fit: Fit, table: Any, horizons: Sequence[float] | float | None = None) -> pd.DataFrame:
     """Each row's chance of lasting longer than each of the `horizons`, which are the columns.
 
-    One minus it is the chance of failing within that time. By default they run from 0 to the cap, or to a usual
-    unit's record.
+    One minus it is the chance of failing within that time. By default they run from 0 to the cap, or to a
+    usual unit's record.
     """
     scenario = _scenario(fit, "survival")
     data, clock = scenario.read(table), scenario.learned.clock

@@ -47,14 +47,14 @@ class SGLD(Sampler):
     """x' = x + ε²/2 Σ ĝ(x) + ε Σ^½ ξ, with Σ fitted to the posterior (Welling and Teh 2011).
 
     ĝ comes from a mini-batch, with a control variate at the posterior's centre (Baker et al. 2019). ξ is the
-    mean of this step's noise and the last's, which removes the step's bias on a Gaussian (Leimkuhler and Matthews
-    2013). Other bias remains and grows with ε, so the verdict measures the temperature that the chains reach.
+    mean of this step's noise and the last's, which removes the step's bias on a Gaussian (Leimkuhler and
+    Matthews 2013). Other bias grows with ε, so the verdict measures the temperature that the chains reach.
 
     step: ε, in posterior sds. Left out, the largest that is stable and keeps the batches' noise small.
     batch_size: rows a step, or a number for each plate by name. Left out, what the model's plates ask for.
     adjusted: accept or reject each step, on all the rows (Roberts and Tweedie 1996). There is then no bias.
-    init, metric: the sites' values at the posterior's centre, and a `Preconditioner`. Given together, they replace
-        the search, which on a very large model is slow and finds only a diagonal.
+    init, metric: the sites' values at the posterior's centre, and a `Preconditioner`. Together they
+        replace the search, which on a very large model is slow and finds only a diagonal.
     """
 
     name: ClassVar[str] = "sgld"
@@ -212,7 +212,7 @@ class _Preconditioned(Chains):
         )
         memory, self.budget = max(_MOST_VALUES // self.white.numel(), 16), _MOST_MOVES // self.white.numel()
         draws = min(2000 // count + 1, memory)
-        thin = max(min(ceil(4 / self.step_size**2), self.budget // (2 * draws)), 1)
+        thin = max(min(ceil(2.5 / self.step_size**2), self.budget // (2 * draws)), 1)
         self.plan = Plan(draws, max_draws=memory, thin=thin)
         for _ in range(min(20 * thin, self.budget // 6) if method.warmup is None else method.warmup):
             self.step()

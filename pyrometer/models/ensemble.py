@@ -1,4 +1,4 @@
-"""How a Bayesian network is trained: a guide for each fold of the units, stopped on those that it leaves out."""
+"""How a Bayesian network is trained: a guide for each fold of the units, stopped on those left out."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -55,8 +55,8 @@ def held_out(units: int, number: int, seed: int) -> np.ndarray:
 class Ensemble:
     """An even mixture of `members` guides, each from its own start and without its own fifth of the units.
 
-    Every unit is trained on, and yet each member is stopped, and its calibration measured, on units that it has
-    not seen. One guide sits in one of the posterior's many modes, so the mixture also doubts more truly
+    Every unit is trained on, and yet each member is stopped, and its calibration measured, on units that it
+    has not seen. One guide sits in one of the posterior's many modes, so the mixture also doubts more truly
     (Lakshminarayanan, Pritzel and Blundell 2017). Each member is a chain of the draws.
     """
 

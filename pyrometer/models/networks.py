@@ -48,7 +48,7 @@ def run_network(network: nn.Module, weights: Weights, *inputs: Tensor) -> Tensor
 
 
 def mini_batch(name: str, size: int, batch: int | None, device: torch.device) -> pyro.plate:
-    """A plate of `batch` random rows, or of all. It draws its own, so that no step of a fit holds every row."""
+    """A plate of `batch` random rows, or of all. It draws its own, so no step of a fit holds every row."""
     rows = torch.randint(size, (batch,), device=device) if batch and batch < size else None
     return pyro.plate(name, size, subsample=rows, dim=-1, device=device)
 

@@ -9,14 +9,14 @@ from pyrometer.models.rul.windows import Windows
 
 
 def point_scores(observed: np.ndarray, predicted: np.ndarray) -> dict[str, float]:
-    """The RMSE, and NASA's score summed over rows, which punishes a late forecast more (Saxena et al. 2008)."""
+    """The RMSE, and NASA's score summed over rows, which punishes lateness more (Saxena et al. 2008)."""
     error = predicted - observed
     penalty = np.expm1(np.minimum(np.where(error < 0, -error / 13, error / 10), 600))
     return {"rmse": scores.rmse(observed, predicted), "nasa_score": float(penalty.sum())}
 
 
 def features(windows: Windows, rows: np.ndarray) -> np.ndarray:
-    """Each input's mean over the last 2 and 5 blocks, and how far it has moved since the 10 and the 20 before."""
+    """Each input's mean over the last 2 and 5 blocks, and how far that is from its means over 10 and 20."""
     blocks = windows.of(rows).numpy()
     there = blocks[..., -1:]
     short, middle, long, whole = (

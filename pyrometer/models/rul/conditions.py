@@ -66,8 +66,8 @@ def _levels(values: np.ndarray) -> np.ndarray:
 def _explains(finer: np.ndarray, labels: np.ndarray, values: np.ndarray, own: int, fleet: Fleet) -> bool:
     """Whether the finer labels halve the variance of a quarter of the other columns.
 
-    A coarsely rounded sensor would do that too, through wear. So they must also halve the jumps from row to row,
-    unless each unit keeps to one label and shares it with others.
+    A coarsely rounded sensor would do that too, through wear. So they must also halve the jumps between
+    rows, unless each unit keeps to one label and shares it with others.
     """
     if np.bincount(finer).min() < _FEWEST_ROWS:
         return False

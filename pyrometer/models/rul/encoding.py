@@ -16,7 +16,7 @@ from pyrometer.models.rul.windows import Clock, Windows
 @stored("rul.encoding")
 @dataclass(frozen=True)
 class Encoding:
-    """`used` marks the sensors that vary within a condition. The model counts life in multiples of `typical`."""
+    """`used` marks the sensors that vary within a condition. The model counts life in units of `typical`."""
 
     sensors: Sensors
     conditions: Conditions

@@ -11,7 +11,7 @@ from pyrometer.errors import InputError
 
 @dataclass(frozen=True)
 class Fleet:
-    """Rows sorted by unit, then time. `order` holds their places in the table, and `first` each one's unit's start."""
+    """Rows sorted by unit, then time. `order` is their place in the table, and `first` their unit's start."""
 
     order: np.ndarray
     unit: np.ndarray
@@ -28,8 +28,8 @@ class Fleet:
         if len(twice):
             one, other = order[twice[0] : twice[0] + 2]
             raise InputError(
-                f"Unit {ids[one]!r} has {time} {column(table, time).iloc[one]} twice, in rows {one + 1:,} and "
-                f"{other + 1:,}. Keep one row for each unit and time, and give each life its own {unit}."
+                f"Unit {ids[one]!r} has {time} {column(table, time).iloc[one]} twice, in rows {one + 1:,} "
+                f"and {other + 1:,}. Keep one row for each unit and time, and give each life its own {unit}."
             )
         return cls(order, codes, times, np.searchsorted(codes, codes))
 
@@ -56,7 +56,7 @@ class Fleet:
         return restored
 
     def sums(self, values: np.ndarray, start: np.ndarray) -> np.ndarray:
-        """The sum of `values` from row `start` to each row. Each unit's is its own, whatever the others hold."""
+        """The sum of `values` from row `start` to each row. No unit's rounding reaches another."""
         parts = np.split(values, np.flatnonzero(~self.follows)[1:])
         totals = np.concatenate([part.cumsum(0) for part in parts])
         return totals - np.where((start > self.first)[:, None], totals[start - 1], 0)
@@ -70,7 +70,7 @@ class Fleet:
 def lives(
     fleet: Fleet, table: pd.DataFrame, target: str | None, failed: str | None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Each sorted row's remaining life (NaN if not given), and whether that ended in failure or is a lower bound."""
+    """Each sorted row's remaining life (NaN if not given), and whether it is exact or only a lower bound."""
     if target is None:
         life = fleet.time[fleet.last] - fleet.time
     else:

@@ -77,7 +77,7 @@ class Forecast:
         return np.column_stack([(mean - self.shift).clip(0, cap), sd, first.std(0), lower, upper])
 
     def _moment(self, order: int, end: float) -> np.ndarray:
-        """E min(W, end)ⁿ = scaleⁿ Γ(1 + n/k) P(n/k, (end / scale)ᵏ), for the regularised incomplete gamma P."""
+        """E min(W, end)ⁿ = scaleⁿ Γ(1 + n/k) P(n/k, (end / scale)ᵏ), with P the regularised gamma."""
         power = order / np.exp(self.log_shape)
         whole = np.exp(order * self.log_scale + gammaln(1 + power))
         hazard = self._hazard(np.log(end))

@@ -17,7 +17,7 @@ PRIOR_SD = 0.3
 class CensoredWeibull(dist.TorchDistribution):
     """The Weibull's density where the unit `failed`, and its survival where life is only known to be longer.
 
-    log S(t) = -(t / scale)^shape is written out, since log(1 - cdf) is -inf once S is under a float's resolution.
+    log S(t) = -(t / scale)^shape is written out, since log(1 - cdf) is -inf far in the tail.
     """
 
     arg_constraints: ClassVar[dict] = {}
@@ -56,7 +56,7 @@ def weibull_lstm(
     weight: float,
     batch: int | None = None,
 ) -> None:
-    """Row i's window is `readings[history[i]]`. Neighbouring rows tell one story, so each counts for `weight`."""
+    """Row i's window is `readings[history[i]]`. Neighbouring rows say the same, so each has a `weight`."""
     weibull = bayesian(network, life.new_tensor(PRIOR_SD))
     with mini_batch("rows", len(life), batch, life.device) as rows, poutine.scale(scale=weight):
         log_scale, log_shape = weibull(readings[history[rows]]).unbind(-1)

@@ -1,7 +1,7 @@
 """How unlike the training units a unit's recent readings are.
 
-The network's own doubt barely rises for a stuck, spiking or drifting sensor, so this is a separate score. Each
-sensor is measured against what the others imply, and against its usual noise, in several signs. Each sign is
+The network's own doubt barely rises for a stuck, spiking or drifting sensor, so this is a separate score.
+Each sensor is measured against what the others imply, and against its usual noise, in several signs. Each is
 scaled by its 99.5th percentile in training, and the score is the greatest.
 """
 
@@ -22,7 +22,7 @@ _MOST_ROWS = 30_000  # of whole units, to learn from
 
 
 class Readings(NamedTuple):
-    """A fleet's sorted rows as read, in sds within their condition, and how far they are from any condition."""
+    """A fleet's sorted rows as read, in sds within their condition, and their distance from any condition."""
 
     fleet: Fleet
     raw: np.ndarray
@@ -76,7 +76,7 @@ class Novelty:
         return replace(rough, scales=np.quantile(rough._signs(readings), _USUAL, axis=0).clip(_LEAST_SCALE))
 
     def score(self, readings: Readings) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Each row's score, with the sign and the sensor that gave it: -1 for an unknown operating condition."""
+        """Each row's score, with the sign and the sensor that gave it: -1 for an unknown condition."""
         signs = (self._signs(readings) / self.scales).reshape(len(readings.fleet), -1)
         sign, sensor = np.divmod(signs.argmax(1), len(self.noise))
         score, stray = signs.max(1), readings.stray / self.stray
@@ -100,7 +100,7 @@ class Novelty:
             peak = np.maximum(peak, peak[np.maximum(rows - lag, fleet.first)])
         earlier = np.maximum(rows - 1, fleet.first)
         jumps = fleet.sums(np.square(departures - departures[earlier]), start) / (2 * self.noise)
-        # The cube root of a chi-square is near normal (Wilson and Hilferty 1931). Jumps overlap, so 3 count as 2.
+        # A chi-square's cube root is near normal (Wilson and Hilferty 1931). Jumps overlap: 3 count as 2.
         pairs = (rows - np.maximum(start - 1, fleet.first))[:, None]
         spread = 1 / (3 * np.maximum(pairs, 1))
         rough = np.abs(np.cbrt(jumps / np.maximum(pairs, 1)) - 1 + spread) / np.sqrt(spread) * (pairs > 0)

@@ -26,7 +26,7 @@ from pyrometer.inference.posterior import Posterior, Sites
 from pyrometer.inference.problem import Problem
 from pyrometer.inference.scenario import Baseline, Scenario
 from pyrometer.inference.svi import SVI
-from pyrometer.models.ensemble import FOLDS, Ensemble, Fold, held_out
+from pyrometer.models.ensemble import Ensemble, Fold, held_out
 from pyrometer.models.gaussian import COLUMNS
 from pyrometer.models.networks import Weights, architecture, weight_draws
 from pyrometer.models.rul import baseline, model, simulate
@@ -42,7 +42,7 @@ TRAINING = SVI(steps=900, rate=0.01, batch_size=128, init_scale=0.01, particles=
 _DRAWS, _HEAD_DRAWS = 20, 200  # that a prediction averages over
 _SHORTENED = 0.05
 _CHUNK = 1024  # rows through the network at once
-WEIGHT = 2.0
+_BLOCK_WEIGHT = 2.0  # observations that a block of rows counts for; chosen on held-out training engines
 
 
 class Examples(NamedTuple):
@@ -77,7 +77,7 @@ class RemainingLife(Scenario):
     categorical: Sequence[str] = ()
     window: float | None = None
     last_layer: bool = False
-    members: int = FOLDS
+    members: int = 3
     priors: Mapping[str, Any] | None = None
     encoding: Encoding | None = field(default=None, repr=False)
     encoder: Mapping[str, Tensor] | None = field(default=None, repr=False)
@@ -112,7 +112,7 @@ class RemainingLife(Scenario):
         life, failed = self._lives(data, fleet)
         if fleet.units < FEWEST_UNITS or not failed[life < self._cap].any():
             raise InputError(
-                f"Learning lives takes at least {FEWEST_UNITS} units and one failure, and column {self.unit!r} "
+                f"It takes at least {FEWEST_UNITS} units and one failure, and column {self.unit!r} "
                 f"has {fleet.units} units, of which {len(set(fleet.unit[failed & (life < self._cap)]))} fail."
             )
         roles = filter(None, [self.unit, self.time, self._target(data), self.failed, *names(self.ignore)])
@@ -123,7 +123,7 @@ class RemainingLife(Scenario):
 
     def _problem(self, data: pd.DataFrame, batch: int | None = None) -> Problem:
         windows, life, failed = self._examples(data, _SHORTENED)
-        arguments = *windows, life, failed, WEIGHT / self.learned.clock.block, batch
+        arguments = *windows, life, failed, _BLOCK_WEIGHT / self.learned.clock.block, batch
         return Problem.of(self, data, model.weibull_lstm, self.network(), *arguments)
 
     def _last_layer(self, data: pd.DataFrame) -> Problem:

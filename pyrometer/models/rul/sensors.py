@@ -18,7 +18,7 @@ _MOST_LEVELS = 30
 @stored("rul.sensors")
 @dataclass(frozen=True)
 class Sensors:
-    """Columns of `numbers` and of `answers` (yes or no), then an indicator for each of a category's `levels`."""
+    """Columns of `numbers` and of `answers` (yes or no), then an indicator for each of the `levels`."""
 
     numbers: Sequence[Any]
     answers: Sequence[Any]
@@ -75,7 +75,7 @@ class Sensors:
 
 
 def _foretells(values: np.ndarray, life: np.ndarray, fleet: Fleet) -> bool:
-    """Whether a column is the remaining life (perhaps capped, or cut into classes), or the time of failure."""
+    """Whether a column is the remaining life (perhaps capped, or in classes), or the time of failure."""
     known = np.isfinite(values + life)
     values, life, time = values[known], life[known], fleet.time[known]
     if len(np.unique(life)) == len(life) or not np.ptp(values):

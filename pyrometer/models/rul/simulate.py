@@ -8,8 +8,8 @@ def pumps(seed: int = 0, units: int = 60, running: float = 0.0) -> tuple[pd.Data
     """A row for each unit and cycle, and the true remaining life at each.
 
     Wear grows exponentially, and a pump fails as it nears 1. Six sensors follow it and the load, one is
-    noise and one is constant. About the share `running` of the units are last seen before they fail, at a time
-    that has nothing to do with their health, and have `failed` false.
+    noise and one is constant. About the share `running` of the units are last seen before they fail, at a
+    time that has nothing to do with their health, and have `failed` false.
     """
     random = np.random.default_rng(seed)
     lives = np.round(40 + 70 * random.weibull(3, units)).astype(int)

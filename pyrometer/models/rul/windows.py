@@ -19,7 +19,7 @@ _FURTHEST = 8.0  # sds; a wilder reading is the novelty score's to report, and w
 
 
 class Windows(NamedTuple):
-    """Row i's window is `readings[history[i]]`, oldest first. The last of the readings is blank, for padding."""
+    """Row i's window is `readings[history[i]]`, oldest first. The last reading is blank, for padding."""
 
     readings: Tensor
     history: Tensor
@@ -54,13 +54,13 @@ class Clock:
         return cls(step, max(round(block / step), 1), span, is_age)
 
     def windows(self, standard: np.ndarray, fleet: Fleet, shortened: float = 0) -> Windows:
-        """A block holds the sensors' means, whether the unit was seen new, its age, and the share of rows there.
+        """A block holds the sensors' means, whether the unit was seen new, its age, and its share of rows.
 
-        Units differ from new, so where a unit's first blocks are in the table its sensors count from their mean
-        there. For training, a share of the rows is `shortened` to the last few blocks, like old units just met.
+        Units differ from new, so where a unit's first blocks are given, its sensors count from their mean
+        there. In training, a share of the rows is `shortened` to a few blocks, like old units just met.
         """
         elapsed = fleet.time - fleet.time[fleet.first]
-        # One rising key for all units, in whole fractions of a step, so that rounding cannot move a block's edge.
+        # One rising key for all units, in sixteenths of a step, so that rounding cannot move an edge.
         ticks, width = np.round(elapsed / self.step * 16).astype(np.int64), 16 * self.block
         key = ticks + fleet.unit * (int(ticks.max()) + (STEPS + 1) * width)
         ends = key[:, None] - width * np.arange(STEPS - 1, -1, -1)

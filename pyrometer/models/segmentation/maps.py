@@ -21,7 +21,7 @@ class Maps(NamedTuple):
     """Arrays of the image's height and width.
 
     `doubt` is the entropy of `probability`, in bits. `epistemic` is the part of it that more labelled images
-    could remove: the mutual information between the pixel's label and the weights. `mask` is the truth, if given.
+    could remove: the mutual information between label and weights. `mask` is the truth, if given.
     """
 
     image: np.ndarray

@@ -40,7 +40,7 @@ class UNet(nn.Module):
 
 
 def u_net(network: UNet, tiles: Tensor, masks: Tensor, inside: Tensor, batch: int | None = None) -> None:
-    """`inside` is false on the padding of an image smaller than a tile. Mini-batches are turned and dimmed."""
+    """`inside` is false on the padding of an image smaller than a tile. Mini-batches are varied."""
     logits = bayesian(network, tiles.new_tensor(PRIOR_SD))
     with mini_batch("tiles", len(tiles), batch, tiles.device) as rows, poutine.scale(scale=PIXEL_WEIGHT):
         images, labels, counted = tiles[rows], masks[rows].to(tiles.dtype), inside[rows]

@@ -19,7 +19,7 @@ def is_colour(picture: Picture) -> bool:
 def standardised(picture: Picture, colour: bool) -> Tensor:
     """(channel, y, x): brightness, and with `colour` how far red and blue depart from it.
 
-    The background is set to 0 and the foreground made light, at about 2, whatever the image's polarity and depth.
+    The background is set to 0 and the foreground made light, at about 2, whatever the polarity and depth.
     An inverse sinh then draws dim objects nearer to bright ones.
     """
     pixels = picture.pixels.astype(np.float32)

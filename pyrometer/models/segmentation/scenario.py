@@ -96,7 +96,7 @@ class Segmentation(Scenario):
         return {picture.name: self._maps(posterior, picture) for picture in data[:most]}
 
     def predict(self, posterior: Posterior, data: Pictures, level: float) -> pd.DataFrame:
-        """A row an image, for the share of it that is foreground. Pixels are independent given the weights."""
+        """A row an image, for its share of foreground. Pixels are independent given the weights."""
         rows = []
         for picture in data:
             each = self._chances(posterior, picture).flatten(1).numpy()
@@ -160,7 +160,7 @@ class Segmentation(Scenario):
 def _masks(data: Pictures) -> list[np.ndarray]:
     if bare := [picture.name for picture in data if picture.mask is None]:
         raise InputError(
-            f"{bare[0]} has no mask ({len(bare)} of {len(data)} images have none). Put the images in a folder "
+            f"{bare[0]} has no mask ({len(bare)} of {len(data)} images have none). Put them in a folder "
             "called images, and beside it one called masks, with files of the same names."
         )
     return [picture.mask for picture in data if picture.mask is not None]

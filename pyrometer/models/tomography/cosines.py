@@ -26,7 +26,7 @@ def from_waves(waves: Tensor) -> Tensor:
 
 
 def roughness(shape: tuple[int, ...], stretch: float = 1) -> np.ndarray:
-    """Each wave's sum of squared differences between neighbours, with those along y counted `stretch` times."""
+    """Each wave's sum of squared differences between neighbours, those along y counted `stretch` times."""
     parts = np.meshgrid(
         *(2 - 2 * np.cos(np.pi * np.arange(n) / n) for n in shape), indexing="ij", sparse=True
     )

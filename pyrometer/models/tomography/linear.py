@@ -41,7 +41,7 @@ class GaussianPosterior:
         return self.scale * torch.from_numpy(solved).reshape(target.shape)
 
     def deviation(self) -> Tensor:
-        """An exact draw of the volume less its mean, from perturbed data and prior (Papandreou and Yuille 2010)."""
+        """An exact draw less the mean, from perturbed data and prior (Papandreou and Yuille 2010)."""
         shaken = self.pull(self.noise * torch.randn(self.images, dtype=self.sd.dtype))
         return from_waves(self.solve(shaken + torch.randn_like(self.sd) / self.sd))
 

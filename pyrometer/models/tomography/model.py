@@ -27,7 +27,7 @@ class Smooth:
 
 @dataclass(frozen=True)
 class Edges:
-    """Total variation, rounded at 0: a step costs its height in `slope`s, where a Gaussian charges the square.
+    """Total variation, rounded at 0: a step costs its height in `slope`s, not the square of that.
 
     Differences leave the volume's level free, so that is held within about `level` of 0.
     """

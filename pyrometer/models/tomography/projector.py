@@ -8,8 +8,8 @@ from torch import Tensor
 def projector(angles: np.ndarray, depth: int, width: int) -> Tensor:
     """A sparse matrix from one slice (z, x) to its line in each image (tilt, u), at u = x cos θ + z sin θ.
 
-    Every y shares it. A ray samples each layer that it crosses by linear interpolation (Joseph 1982), so a voxel
-    has two entries a tilt.
+    Every y shares it. A ray samples each layer that it crosses by linear interpolation (Joseph 1982), so a
+    voxel has two entries a tilt.
     """
     z, x = (np.indices((depth, width)).reshape(2, -1).T - [(depth - 1) / 2, (width - 1) / 2]).T
     cos, sin = np.cos(np.radians(angles))[:, None], np.sin(np.radians(angles))[:, None]

@@ -45,7 +45,7 @@ class Tomography(Scenario):
     prior: smooth (Gaussian), or edges (total variation). Their scales are fitted to the images.
     strength: multiplies the prior's energy; above 1 it smooths more.
     energy: your own prior in their place, a torch function from a volume (z, y, x) to minus its log density.
-    density, max_tilt, snr: with no data, simulate the series from this MRC map, to this tilt and with this noise.
+    density, max_tilt, snr: with no data, simulate the series from this MRC map, at this tilt and noise.
     """
 
     name: ClassVar[str] = "tomography"
@@ -153,7 +153,7 @@ class Tomography(Scenario):
         return Baseline("back-projection", pd.Series(found))
 
     def volumes(self, posterior: Posterior) -> dict[str, np.ndarray]:
-        """The `mean` and `sd` of each voxel and a few plausible volumes, `draw_1` on; for `map`, only the first."""
+        """Each voxel's `mean` and `sd`, and plausible volumes from `draw_1` on. `map` has only the first."""
         mean, sd = posterior.moments("volume")
         family = {f"draw_{n}": each for n, each in enumerate(posterior.pooled("volume", _FAMILY), 1)}
         return {"mean": mean, "sd": sd, **family} if len(family) > 1 else {"mean": mean}

@@ -1,7 +1,7 @@
 """Every method starts at the posterior's mode, with its scales measured wave by wave.
 
-The missing wedge leaves some waves a thousand times less certain than others. Voxel by voxel that cannot be seen,
-and Langevin would crawl. In the cosine basis the posterior is nearly diagonal, for any of the priors.
+The missing wedge leaves some waves a thousand times less certain than others. Voxel by voxel that cannot be
+seen, and Langevin would crawl. In the cosine basis the posterior is nearly diagonal.
 """
 
 from collections.abc import Callable
