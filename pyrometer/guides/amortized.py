@@ -13,8 +13,9 @@ from pyrometer.guides.frame import Frame
 from pyrometer.guides.full_rank import Gaussian
 from pyrometer.guides.gumbel import Choices, hard
 from pyrometer.guides.joint import Joint
+from pyrometer.guides.placed import Placed
 from pyrometer.guides.plates import rows
-from pyrometer.guides.space import Placed, Space
+from pyrometer.guides.space import Space
 
 _PACE = 0.3  # a network's output moves by the sum of its weights' steps, so they take shorter ones
 

@@ -15,8 +15,9 @@ from pyrometer.diagnostics.findings import Diagnostics
 from pyrometer.errors import Unsupported
 from pyrometer.guides.frame import Frame
 from pyrometer.guides.joint import Joint
+from pyrometer.guides.placed import Placed
 from pyrometer.guides.plates import rows
-from pyrometer.guides.space import Placed, Space
+from pyrometer.guides.space import Space
 
 AUXILIARY = {"is_auxiliary": True}
 _serial = count()

@@ -13,9 +13,10 @@ from pyrometer.errors import InputError, Unsupported
 from pyrometer.guides.base import Guide, Step
 from pyrometer.guides.frame import Frame
 from pyrometer.guides.joint import Joint, log_prob, sample_sites
+from pyrometer.guides.placed import Placed
 from pyrometer.guides.plates import rows
 from pyrometer.guides.score import Particle, scored, terms_of
-from pyrometer.guides.space import Placed, Space
+from pyrometer.guides.space import Space
 from pyrometer.guides.supports import unwrapped
 
 

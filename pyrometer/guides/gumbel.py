@@ -12,9 +12,10 @@ from pyrometer.guides.base import Step
 from pyrometer.guides.frame import Frame
 from pyrometer.guides.joint import Joint
 from pyrometer.guides.normal import Normal
+from pyrometer.guides.placed import Placed
 from pyrometer.guides.plates import rows
 from pyrometer.guides.score import Particle, scored, terms_of
-from pyrometer.guides.space import Placed, Space
+from pyrometer.guides.space import Space
 from pyrometer.guides.supports import unwrapped
 
 Estimator = Literal["relaxed", "score", "enumerate"]

@@ -8,7 +8,7 @@ from torch import Tensor
 from pyrometer.diagnostics.findings import Diagnostics, check
 from pyrometer.guides.base import Guide, parameter, standard_log_density
 from pyrometer.guides.frame import Frame
-from pyrometer.guides.space import Placed
+from pyrometer.guides.placed import Placed
 
 _FLAT = 1e-5  # curvature below this share of the greatest is lost in float32's rounding
 

@@ -13,7 +13,7 @@ from pyrometer.errors import InputError
 from pyrometer.guides.base import AUXILIARY, Guide, Step
 from pyrometer.guides.frame import Frame
 from pyrometer.guides.full_rank import Gaussian
-from pyrometer.guides.space import Placed
+from pyrometer.guides.placed import Placed
 
 _CORRELATED_UP_TO = 40  # beyond this many latents, components keep the correlations that they start with
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from pyrometer.diagnostics.findings import Diagnostics, check
 from pyrometer.guides.base import Guide, Step, parameter
 from pyrometer.guides.frame import Frame
-from pyrometer.guides.space import Placed
+from pyrometer.guides.placed import Placed
 
 
 class MAP(Guide):

@@ -14,8 +14,9 @@ from torch.utils._pytree import tree_leaves
 
 from pyrometer.errors import Unsupported
 from pyrometer.guides.joint import Joint, Site, log_prob, sample_sites
+from pyrometer.guides.placed import Placed
 from pyrometer.guides.plates import rows
-from pyrometer.guides.supports import to_support, unwrapped
+from pyrometer.guides.supports import to_support
 from pyrometer.guides.survey import Latent, survey
 
 
@@ -85,7 +86,7 @@ class Space:
     def enumeration(self) -> Messenger:
         return _Enumerate(self) if self.discrete else _Mark(self)
 
-    def log_density(self, placed: "Placed", batches: Mapping[str, Tensor] | None = None) -> Tensor:
+    def log_density(self, placed: Placed, batches: Mapping[str, Tensor] | None = None) -> Tensor:
         """The log density at `placed`'s vector, with the Jacobian of its map to the sites."""
         with rows(batches):
             return Joint(self.trace(placed)).summed() + placed.log_jacobian
@@ -97,10 +98,10 @@ class Space:
         site = self.discrete.get(name) or self.found.observed[name]
         return site["fn"].event_dim, tuple(frame for frame in site["cond_indep_stack"] if frame.vectorized)
 
-    def constrain(self, flat: Tensor, centring: Tensor | None = None) -> "Placed":
+    def constrain(self, flat: Tensor, centring: Tensor | None = None) -> Placed:
         return self.resolve(Placed(self, flat, centring))
 
-    def resolve(self, placed: "Placed") -> "Placed":
+    def resolve(self, placed: Placed) -> Placed:
         """Fill in the sites' values and the log Jacobian. The model runs only if a map depends on it."""
         missing = {name: latent for name, latent in self.latents.items() if name not in placed.values}
         if placed.centring is None and all(latent.transform is not None for latent in missing.values()):
@@ -235,65 +236,3 @@ class _Enumerate(poutine.enum_messenger.EnumMessenger):
     def _pyro_sample(self, site: Site) -> None:
         self.mark._pyro_sample(site)
         super()._pyro_sample(site)
-
-
-class Placed(Messenger):
-    """Gives each continuous site its value from `flat`, unless it is `given`, as a discrete site may be.
-
-    `centring` holds a weight c for each element of the hierarchical sites, whose coordinate u then stands for
-    loc + scale¹⁻ᶜ (u - c loc): centred at 1, non-centred at 0 (Gorinova, Moore and Hoffman 2020).
-    """
-
-    def __init__(
-        self,
-        space: Space,
-        flat: Tensor,
-        centring: Tensor | None = None,
-        given: Mapping[str, Tensor] | None = None,
-    ) -> None:
-        super().__init__()
-        self.space, self.flat, self.centring = space, flat, centring
-        self.values = dict(given or {})
-        self.log_jacobian = flat.new_zeros((), dtype=torch.float64)
-        self.locs: list[Tensor] = []
-        self.log_scales: list[Tensor] = []
-
-    def map(self, name: str, transform: Any, free: Tensor) -> None:
-        self.values[name] = value = transform(free)
-        self.log_jacobian = self.log_jacobian + transform.log_abs_det_jacobian(free, value).double().sum()
-
-    def _pyro_sample(self, site: Site) -> None:
-        name = site["name"]
-        if name in self.space.latents and name not in self.values:
-            latent, free = self.space.latents[name], self.space.part(self.flat, name)
-            if self.centring is not None and latent.hierarchical:
-                free = self._recentred(unwrapped(site["fn"]), free, self.space.part(self.centring, name))
-            self.map(name, latent.transform or to_support(site["fn"]), free)
-        if name in self.values:
-            site["value"] = self.values[name]
-            for frame in site["cond_indep_stack"]:
-                if frame.vectorized and 0 < frame.size < frame.full_size:
-                    site["value"] = _subsampled(site["value"], frame, site["fn"].event_dim)
-
-    def _recentred(self, fn: Any, free: Tensor, weight: Tensor) -> Tensor:
-        joint = isinstance(fn, torch.distributions.MultivariateNormal)
-        scale = fn.scale_tril.diagonal(0, -2, -1) if joint else fn.scale
-        loc, log_scale = fn.loc.expand(free.shape), scale.log().expand(free.shape)
-        self.locs.append(loc.flatten())
-        self.log_scales.append(log_scale.flatten())
-        self.log_jacobian = self.log_jacobian + ((1 - weight) * log_scale).double().sum()
-        deviation = ((1 - weight) * log_scale).exp() * (free - weight * loc)
-        if joint:  # earlier elements lend their correlation, as far as this one is non-centred
-            deviation = deviation + (1 - weight) * (
-                fn.scale_tril.tril(-1) * (deviation / scale)[..., None, :]
-            ).sum(-1)
-        return loc + deviation
-
-
-def _subsampled(value: Tensor, frame: Any, event_dim: int) -> Tensor:
-    """The rows of `value` that the open plate of this frame has chosen, if it has all the plate's rows."""
-    dim = frame.dim - event_dim
-    if value.shape[dim] != frame.full_size:
-        return value
-    plate = next(each for each in poutine.runtime._PYRO_STACK if getattr(each, "name", None) == frame.name)
-    return value.index_select(dim, plate.indices.to(value.device))

@@ -13,7 +13,7 @@ from pyrometer.inference.problem import Problem
 from pyrometer.inference.svi import SVI
 from pyrometer.inference.target import space_of
 
-_REWEIGHED_UP_TO = 200  # latents; beyond that, importance weights are never even enough to pass a guide
+_REWEIGHED_UP_TO = 100  # latents; beyond that, importance weights are never even enough to pass a guide
 
 
 @stored("auto")

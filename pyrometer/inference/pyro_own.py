@@ -8,8 +8,8 @@ from torch import Tensor
 
 from pyrometer.diagnostics.findings import Diagnostics
 from pyrometer.diagnostics.hamiltonian import review_energy
+from pyrometer.guides.placed import Placed
 from pyrometer.guides.plates import rows
-from pyrometer.guides.space import Placed
 from pyrometer.inference.ascent import Ascent
 from pyrometer.inference.objective import Objective
 from pyrometer.inference.posterior import Sites

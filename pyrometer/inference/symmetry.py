@@ -11,8 +11,9 @@ import torch
 from torch.distributions import constraints
 
 from pyrometer.guides.joint import sample_sites
+from pyrometer.guides.placed import Placed
 from pyrometer.guides.plates import rows
-from pyrometer.guides.space import Placed, Space
+from pyrometer.guides.space import Space
 from pyrometer.guides.supports import unwrapped
 from pyrometer.inference.posterior import Sites
 from pyrometer.inference.problem import Problem

@@ -10,8 +10,9 @@ from torch import Tensor
 from pyrometer.diagnostics.findings import Diagnostics
 from pyrometer.errors import InputError
 from pyrometer.guides.joint import log_prob, sample_sites
+from pyrometer.guides.placed import Placed
 from pyrometer.guides.plates import rows
-from pyrometer.guides.space import Placed, Space
+from pyrometer.guides.space import Space
 from pyrometer.inference.engine import Batched, Bundle, Layout
 from pyrometer.inference.method import Context
 from pyrometer.inference.problem import Problem

@@ -1,0 +1,79 @@
+"""Putting a flat vector's values into a model as it runs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+from pyro import poutine
+from pyro.poutine.messenger import Messenger
+from torch import Tensor
+
+from pyrometer.guides.joint import Site
+from pyrometer.guides.supports import to_support, unwrapped
+
+if TYPE_CHECKING:
+    from pyrometer.guides.space import Space
+
+
+class Placed(Messenger):
+    """Gives each continuous site its value from `flat`, unless it is `given`, as a discrete site may be.
+
+    `centring` holds a weight c for each element of the hierarchical sites, whose coordinate u then stands for
+    loc + scale¹⁻ᶜ (u - c loc): centred at 1, non-centred at 0 (Gorinova, Moore and Hoffman 2020).
+    """
+
+    def __init__(
+        self,
+        space: Space,
+        flat: Tensor,
+        centring: Tensor | None = None,
+        given: Mapping[str, Tensor] | None = None,
+    ) -> None:
+        super().__init__()
+        self.space, self.flat, self.centring = space, flat, centring
+        self.values = dict(given or {})
+        self.log_jacobian = flat.new_zeros((), dtype=torch.float64)
+        self.locs: list[Tensor] = []
+        self.log_scales: list[Tensor] = []
+
+    def map(self, name: str, transform: Any, free: Tensor) -> None:
+        self.values[name] = value = transform(free)
+        self.log_jacobian = self.log_jacobian + transform.log_abs_det_jacobian(free, value).double().sum()
+
+    def _pyro_sample(self, site: Site) -> None:
+        name = site["name"]
+        if name in self.space.latents and name not in self.values:
+            latent, free = self.space.latents[name], self.space.part(self.flat, name)
+            if self.centring is not None and latent.hierarchical:
+                free = self._recentred(unwrapped(site["fn"]), free, self.space.part(self.centring, name))
+            self.map(name, latent.transform or to_support(site["fn"]), free)
+        if name in self.values:
+            site["value"] = self.values[name]
+            for frame in site["cond_indep_stack"]:
+                if frame.vectorized and 0 < frame.size < frame.full_size:
+                    site["value"] = _subsampled(site["value"], frame, site["fn"].event_dim)
+
+    def _recentred(self, fn: Any, free: Tensor, weight: Tensor) -> Tensor:
+        joint = isinstance(fn, torch.distributions.MultivariateNormal)
+        scale = fn.scale_tril.diagonal(0, -2, -1) if joint else fn.scale
+        loc, log_scale = fn.loc.expand(free.shape), scale.log().expand(free.shape)
+        self.locs.append(loc.flatten())
+        self.log_scales.append(log_scale.flatten())
+        self.log_jacobian = self.log_jacobian + ((1 - weight) * log_scale).double().sum()
+        deviation = ((1 - weight) * log_scale).exp() * (free - weight * loc)
+        if joint:  # earlier elements lend their correlation, as far as this one is non-centred
+            deviation = deviation + (1 - weight) * (
+                fn.scale_tril.tril(-1) * (deviation / scale)[..., None, :]
+            ).sum(-1)
+        return loc + deviation
+
+
+def _subsampled(value: Tensor, frame: Any, event_dim: int) -> Tensor:
+    """The rows of `value` that the open plate of this frame has chosen, if it has all the plate's rows."""
+    dim = frame.dim - event_dim
+    if value.shape[dim] != frame.full_size:
+        return value
+    plate = next(each for each in poutine.runtime._PYRO_STACK if getattr(each, "name", None) == frame.name)
+    return value.index_select(dim, plate.indices.to(value.device))

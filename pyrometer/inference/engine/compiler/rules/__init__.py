@@ -1,0 +1,62 @@
+"""What each ATen operation means, as statements."""
+
+import operator
+from collections.abc import Callable, Sequence
+from math import inf
+from typing import Any
+
+import torch
+
+from pyrometer.inference.engine.compiler import matrix, special
+from pyrometer.inference.engine.compiler.lowering import Assembly, Kernel, Lowering, Piece, same
+from pyrometer.inference.engine.compiler.pointwise import POINTWISE, cross_entropy
+from pyrometer.inference.engine.compiler.rules import algebra, moves, reductions  # noqa: F401 (they fill the table)
+from pyrometer.inference.engine.compiler.rules.elementwise import convert, truth
+from pyrometer.inference.engine.compiler.rules.table import RULES, Rule, rule
+from pyrometer.inference.engine.graph import WRITE, Call, Graph, Lookup, View
+
+_LITERALS = (0.0, 1.0, -1.0, 2.0, 0.5)  # constants that simplify arithmetic; all others stay out of the code
+
+
+def lower(graph: Graph, output: View) -> Lowering:
+    """The steps that compute `graph` into `output`."""
+    low = Lowering(graph.inputs)
+    for call in graph.calls:
+        results = _apply(low, call)
+        results = _leave_to_torch(low, call) if results is None else results
+        for layout, result in zip(
+            call.outputs, results if isinstance(results, list) else [results], strict=False
+        ):
+            low.bound[layout.buffer] = (
+                layout,
+                result.expand(layout.shape) if isinstance(result, View) else result,
+            )
+    low.build(low.starting_from(output, graph.output), output.buffer)
+    return low
+
+
+def _apply(low: Lowering, call: Call) -> Any:
+    out = call.outputs[0]
+    if call.name in RULES:
+        fn, raw = RULES[call.name]
+        result = fn(low, out, *(call.args if raw else call.mapped(low.resolve)))
+        if result is not None:
+            return result
+    name = call.name.replace("bitwise", "logical") if out.buffer.dtype == torch.bool else call.name
+    if name not in POINTWISE:
+        return None
+    result = low.map(POINTWISE[name], *call.mapped(lambda view: _literal(low.resolve(view))))
+    return low.map(truth, result) if out.buffer.dtype == torch.bool and name == "add" else result
+
+
+def _literal(view: View) -> View | float:
+    data = view.buffer.data
+    return data.item() if data is not None and len(data) == 1 and data.item() in _LITERALS else view
+
+
+def _leave_to_torch(low: Lowering, call: Call) -> list[View]:
+    tracked = [view for view in call.views() if view.buffer.data is None]
+    reads = [low.map(same, low.resolve(view)) for view in tracked]
+    writes = [low.fresh(output.shape, *reads) for output in call.outputs]
+    low.steps.append(Kernel(writes, reads, sum(view.numel for view in reads + writes) * 10, call=call))
+    return writes
