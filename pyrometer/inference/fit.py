@@ -17,7 +17,7 @@ from pyrometer.diagnostics.convergence import labels, mixing, monte_carlo_error
 from pyrometer.diagnostics.findings import Diagnostics
 from pyrometer.errors import InputError, Unsupported, unknown
 from pyrometer.inference.method import Context, Method
-from pyrometer.inference.posterior import Draws, Posterior, Sites
+from pyrometer.inference.posterior import Posterior, Sites
 from pyrometer.inference.predictive import log_likelihood, predictive
 from pyrometer.inference.problem import Problem
 from pyrometer.inference.sampler import Sampler
@@ -91,11 +91,6 @@ class Fit:
         if self.model is None:
             raise InputError(
                 "A saved fit holds no code. To predict, give it the model again: load(path, model=...)."
-            )
-        if self.method.name == "amortized" and isinstance(self.posterior, Draws):
-            raise Unsupported(
-                "This fit has kept its draws but not its encoder, so it cannot infer new rows' latents. "
-                "Predict before saving, or fit again in this process."
             )
         return predictive(Problem(self.model, *args, **kwargs), self.posterior, self.params, self.context)
 

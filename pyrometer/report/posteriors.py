@@ -10,9 +10,9 @@ from scipy.ndimage import gaussian_filter1d
 
 from pyrometer.diagnostics.holdout import HIGHER_IS_BETTER
 from pyrometer.errors import Unsupported, unknown
-from pyrometer.inference.comparison import FIGURES
 from pyrometer.report.colours import BAND, MUTED
 from pyrometer.report.style import key, log_scale, offsets, panels, rows, spaced, styled, text
+from pyrometer.report.verdict import headline_score
 from pyrometer.report.view import Source, View, foremost, is_point, view_of
 
 _BINS = 200
@@ -50,7 +50,8 @@ def _discord(view: View, site: str) -> np.ndarray:
     mean, sd = view.moments[site][view.lead]
     errors = np.abs(moments[:, 0] - mean) / sd + np.abs(np.log(moments[:, 1] / sd))
     varies = (moments[:, 1] > 1e-12 * np.abs(mean)).any(0) | is_point(view.fits[view.lead])
-    return np.where(varies, np.nan_to_num(errors).max(0), np.nan)
+    overflows = ~np.isfinite(moments).all((0, 1))
+    return np.select([overflows, varies], [np.inf, np.nan_to_num(errors).max(0)], np.nan)
 
 
 def densities(axes: Axes, draws: Mapping[str, np.ndarray], view: View, shaded: bool = True) -> None:
@@ -72,7 +73,7 @@ def densities(axes: Axes, draws: Mapping[str, np.ndarray], view: View, shaded: b
         ordered, third = np.sort(values), max(len(values) // 3, 1)
         width = 1.2 * (ordered[third:] - ordered[:-third]).min() * len(values) ** -0.2
         counts = np.histogram(values, edges)[0] / len(values) / step
-        density = gaussian_filter1d(counts, np.clip(width / step, 1, _BINS))
+        density = gaussian_filter1d(counts, np.clip(width / step, 1, _BINS), mode="constant")
         axes.plot(edges[1:] - step / 2, density, color=colour, zorder=2 if name == view.lead else 3)
         if shaded and name == view.lead:
             axes.fill_between(edges[1:] - step / 2, density, color=colour, alpha=0.12, linewidth=0)
@@ -139,18 +140,16 @@ def cost(source: Source) -> Figure:
     """Accuracy against time: of the posterior where there is a reference, and of held-out predictions."""
     view = view_of(source)
     table = view.comparison.table if view.comparison else pd.DataFrame()
-    scores = [column for column in table if column not in (*FIGURES, "ok", "verdict")]
+    score = view.comparison and headline_score(view.comparison)
+    titles = {
+        "distance": f"Greatest distance from {text(view.lead)} (lower is better)",
+        score: f"Held-out {text(score)} ({'higher' if score in HIGHER_IS_BETTER else 'lower'} is better)",
+        "elbo": "ELBO (higher is better)",
+    }
     measures = {
-        column: label
-        for column, label in [
-            ("distance", f"Greatest distance from {text(view.lead)} (lower is better)"),
-            *(
-                (s, f"Held-out {text(s)} ({'higher' if s in HIGHER_IS_BETTER else 'lower'} is better)")
-                for s in scores[:1]
-            ),
-            ("elbo", "ELBO (higher is better)"),
-        ]
-        if column in table and np.isfinite(table[column].astype(float)).sum() > 1
+        column: title
+        for column, title in titles.items()
+        if column and column in table and np.isfinite(table[column].astype(float)).sum() > 1
     }
     if not measures:
         raise Unsupported("cost needs a comparison with a reference, held-out rows or two guides.")

@@ -76,7 +76,8 @@ def predictions(source: Source, data: Any = None) -> Figure:
     for unused in grid[len(fits) :]:
         unused.set_visible(False)
     if wide:
-        log_scale(grid[0], "x"), log_scale(grid[0], "y")
+        log_scale(grid[0], "x")
+        log_scale(grid[0], "y")
         grid[0].locator_params(axis="x", subs=(1, 3) if observed.max() < 15 * observed.min() else (1,))
     low, high = grid[0].get_ylim()
     for axes in grid:

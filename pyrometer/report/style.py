@@ -68,7 +68,8 @@ def styled(draw: Callable[P, Figure]) -> Callable[P, Figure]:
         with in_style(), np.errstate(all="ignore"):  # a failed guide's draws may overflow
             figure = draw(*args, **kwargs)
             for axes in figure.axes:  # ticks are made on first use, and later ones copy these
-                axes.xaxis.get_major_ticks(1), axes.yaxis.get_major_ticks(1)
+                axes.xaxis.get_major_ticks(1)
+                axes.yaxis.get_major_ticks(1)
         return figure
 
     return drawn

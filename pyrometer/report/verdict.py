@@ -5,7 +5,8 @@ from typing import NamedTuple
 import pandas as pd
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from pyrometer.inference.comparison import Comparison
+from pyrometer.diagnostics.holdout import HIGHER_IS_BETTER
+from pyrometer.inference.comparison import FIGURES, Comparison
 from pyrometer.report.colours import MUTED, colours_of
 from pyrometer.report.text import figures
 
@@ -57,7 +58,7 @@ def verdict_html(comparison: Comparison) -> str:
         best=best,
         summary=_summary(comparison),
         entries=sorted(entries, key=lambda entry: order.index(entry.kind)),
-        notes=dict.fromkeys(note for fit in comparison.fits.values() for note in fit.diagnostics.notes),
+        notes=_notes(comparison),
         columns={column: _MEANINGS.get(column, "On held-out rows") for column in shown},
         lines=list(shown.itertuples(name=None)),
     )
@@ -83,10 +84,34 @@ def _judged(comparison: Comparison, name: str) -> tuple[str, str, tuple[str, ...
     return ("best", "Use this", (said,)) if name == comparison.best else ("ok", "Sound", (said,))
 
 
+def _notes(comparison: Comparison) -> list[str]:
+    """Each note once, with the methods that it is about unless that is all of them."""
+    about: dict[str, list[str]] = {}
+    for name, fit in comparison.fits.items():
+        for note in dict.fromkeys(fit.diagnostics.notes):
+            about.setdefault(note, []).append(name)
+    every = len(comparison.fits)
+    return [note if len(names) == every else f"{', '.join(names)}: {note}" for note, names in about.items()]
+
+
+def _best_predictor(comparison: Comparison) -> str:
+    metric = headline_score(comparison)
+    scores = comparison.table[metric].dropna() if metric else pd.Series()
+    if len(scores) < 2:
+        return ""
+    name = scores.idxmax() if metric in HIGHER_IS_BETTER else scores.idxmin()
+    return f" On held-out rows, {name} has the best {metric}."
+
+
+def headline_score(comparison: Comparison) -> str | None:
+    return next((column for column in comparison.table if column not in (*FIGURES, "ok", "verdict")), None)
+
+
 def _summary(comparison: Comparison) -> str:
     best, fits, seconds = comparison.best, comparison.fits, comparison.table.seconds
     if best is None:
-        return "Read what each gets wrong before using any." if fits else "Each one's error is below."
+        advice = "Read what each gets wrong before using any." if fits else "Each one's error is below."
+        return advice + _best_predictor(comparison)
     passed = [name for name, fit in fits.items() if fit.diagnostics.ok]
     if len(fits) == 1:
         return f"It passed every check, in {_time(seconds[best])}."

@@ -49,7 +49,7 @@ def doubt_maps(source: Source, data: Any = None, most: int = 3) -> Figure:
     view = view_of(source, data)
     maps = view.scenario.maps(view.fits[view.lead].posterior, view.rows, most)
     figure, grid = panels(4 * len(maps), 4, 2.2)
-    layers = {"probability": "Blues", "doubt": "magma_r", "epistemic": "magma_r"}
+    layers = {"probability": "Blues", "doubt": "RdPu", "epistemic": "RdPu"}
     tops = {layer: max(getattr(each, layer).max() for each in maps.values()) for layer in layers}
     for row, (name, found) in enumerate(maps.items()):
         first, *others = grid[4 * row : 4 * row + 4]
@@ -85,7 +85,7 @@ def slices(source: Source) -> Figure:
         doubt, values = planes is lead.get("sd"), np.concatenate([each.ravel() for each in planes.values()])
         for axes, (plane, image) in zip(grid[place :: len(volumes)], planes.items(), strict=True):
             limits = (0, values.max()) if doubt else tuple(np.quantile(values, [0.002, 0.998]))
-            _image(axes, image, "magma_r" if doubt else "gray", limits, scale=doubt)
+            _image(axes, image, "RdPu" if doubt else "gray", limits, scale=doubt)
             axes.set_ylabel("" if place else plane)
         grid[place].set_title(title)
     return figure
@@ -100,7 +100,7 @@ def _image(
     axes: Axes, values: np.ndarray, palette: str, limits: tuple[Any, ...] = (None, None), scale: bool = False
 ) -> None:
     image = axes.imshow(_coarse(values), palette, vmin=limits[0], vmax=limits[1], interpolation="none")
-    axes.set(xticks=[], yticks=[])
+    axes.set(xticks=[], yticks=[], anchor="W")
     axes.spines[:].set_visible(False)
     if scale:
         axes.figure.colorbar(image, cax=axes.inset_axes((1.03, 0, 0.04, 1))).outline.set_visible(False)
