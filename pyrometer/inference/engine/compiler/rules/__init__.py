@@ -1,19 +1,15 @@
 """What each ATen operation means, as statements."""
 
-import operator
-from collections.abc import Callable, Sequence
-from math import inf
 from typing import Any
 
 import torch
 
-from pyrometer.inference.engine.compiler import matrix, special
-from pyrometer.inference.engine.compiler.lowering import Assembly, Kernel, Lowering, Piece, same
-from pyrometer.inference.engine.compiler.pointwise import POINTWISE, cross_entropy
+from pyrometer.inference.engine.compiler.lowering import Kernel, Lowering, same
+from pyrometer.inference.engine.compiler.pointwise import POINTWISE
 from pyrometer.inference.engine.compiler.rules import algebra, moves, reductions  # noqa: F401 (they fill the table)
-from pyrometer.inference.engine.compiler.rules.elementwise import convert, truth
-from pyrometer.inference.engine.compiler.rules.table import RULES, Rule, rule
-from pyrometer.inference.engine.graph import WRITE, Call, Graph, Lookup, View
+from pyrometer.inference.engine.compiler.rules.elementwise import truth
+from pyrometer.inference.engine.compiler.rules.table import RULES
+from pyrometer.inference.engine.graph import Call, Graph, View
 
 _LITERALS = (0.0, 1.0, -1.0, 2.0, 0.5)  # constants that simplify arithmetic; all others stay out of the code
 
