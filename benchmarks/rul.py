@@ -2,6 +2,7 @@
 
 import os
 import sys
+from functools import partial
 from pathlib import Path
 from time import perf_counter, process_time
 
@@ -34,16 +35,14 @@ def last_cycles(subset, cap, seed):
     return fit, test, found
 
 
-def capped():
-    for subset in ("FD001", "FD002"):
-        runs = [last_cycles(subset, 125, seed) for seed in range(3)]
-        print(subset, "mean:", pd.DataFrame([run[2] for run in runs]).mean().round(3).to_dict())
-        faults(*runs[0][:2])
+def capped(subset):
+    runs = [last_cycles(subset, 125, seed)[2] for seed in range(3)]
+    print(subset, "mean:", pd.DataFrame(runs).mean().round(3).to_dict())
 
 
 def uncapped():
     for subset in ("FD001", "FD002"):
-        last_cycles(subset, None, 0)
+        faults(*last_cycles(subset, None, 0)[:2])
 
 
 def faults(fit, test):
@@ -93,6 +92,7 @@ def last_layer():
     print(pmr.compare(pmr.scenario("rul", last_layer=True)))
 
 
-PARTS = {"capped": capped, "uncapped": uncapped, "running": running, "last_layer": last_layer}
+PARTS = {subset: partial(capped, subset) for subset in ("FD001", "FD002")}
+PARTS |= {"uncapped": uncapped, "running": running, "last_layer": last_layer}
 for part in sys.argv[1:] or PARTS:
     PARTS[part]()

@@ -10,7 +10,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from pyrometer.errors import InputError
 
-MOST_PIXELS = 50_000_000  # of one image
+MOST_PIXELS, MOST_PIXELS_IN_ALL = 50_000_000, 300_000_000
 _SUFFIXES = (".png", ".tif", ".tiff", ".jpg", ".jpeg", ".bmp", ".gif", ".webp")
 _MASK_FOLDERS = ("masks", "labels")
 _MASK_ENDINGS = ("", "_mask", "_masks", "_label", "_labels")
@@ -46,16 +46,20 @@ def read_pictures(source: Any, masks: str | None = None) -> list[Picture]:
 
 
 def _read_files(path: Path, masks: str | None) -> list[Picture]:
-    inside = {each.name.lower(): each for each in path.iterdir()} if path.is_dir() else {}
+    root = path.parent if path.name.lower() == "images" and not (path / "images").is_dir() else path
+    inside = {each.name.lower(): each for each in root.iterdir() if each.is_dir()} if root.is_dir() else {}
     files = _listed(inside.get("images", path)) if path.is_dir() else {path.stem: path}
     folder = (
         Path(masks).expanduser() if masks else next((inside[n] for n in _MASK_FOLDERS if n in inside), None)
     )
     found = {stem.lower(): file for stem, file in _listed(folder).items()} if folder else {}
-    pictures = []
+    pictures, pixels = [], 0
     for stem, file in files.items():
         mask = next(filter(None, (found.get(stem.lower() + ending) for ending in _MASK_ENDINGS)), None)
         pictures.append(_picture(file.name, _read(file), None if mask is None else _read(mask, is_mask=True)))
+        pixels += pictures[-1].pixels[..., 0].size
+        if pixels > MOST_PIXELS_IN_ALL:
+            raise InputError(f"{path} holds more than {MOST_PIXELS_IN_ALL:,} pixels. Use a part of it.")
     return pictures
 
 

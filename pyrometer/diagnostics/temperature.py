@@ -1,8 +1,8 @@
 """The bias of a sampler that never rejects, from its own draws and gradients.
 
 Integration by parts gives E[(xᵢ - mᵢ) ∂ᵢ log p] = -1 and E[∂ᵢ log p] = 0 under p. The first, negated, is the
-configurational temperature: 1.2 means that variances are about a fifth too large. Unbiased mini-batch gradients
-serve as well as exact ones.
+configurational temperature: 1.2 means that variances are about a fifth too large. Unbiased mini-batch
+gradients serve as well as exact ones.
 """
 
 import numpy as np
@@ -11,6 +11,7 @@ from arviz_stats.base import array_stats
 from pyrometer.diagnostics.findings import Diagnostics, check
 
 _OVERALL, _SINGLE, _SHIFT = 0.1, 0.25, 0.15
+_RUNAWAY = 3.0
 _ADVICE = "The step is too large: lower it, raise batch_size, or use adjusted=True."
 
 
@@ -29,8 +30,9 @@ def review_temperature(positions: np.ndarray, gradients: np.ndarray, overflows: 
     temperatures = heat.mean((0, 1))
     worst = temperatures[np.abs(temperatures - 1).argmax()]
     even = beyond_noise(heat.mean(2, keepdims=True), 1) <= _OVERALL and beyond_noise(heat, 1) <= _SINGLE
+    even &= temperatures.mean() < _RUNAWAY  # chains that are flying apart make their own noise enormous
     return Diagnostics(figures={"temperature": float(temperatures.mean())}) + check(
         even and beyond_noise(pull, 0) <= _SHIFT,
-        f"The draws are biased: their temperature is {temperatures.mean():.2f}, and {worst:.2f} in the worst direction, "
-        f"where it should be 1. {_ADVICE}",
+        f"The draws are biased: their temperature is {temperatures.mean():.2f}, and {worst:.2f} in the worst "
+        f"direction, where it should be 1. {_ADVICE}",
     )

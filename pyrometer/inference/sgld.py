@@ -1,7 +1,7 @@
 """Langevin dynamics: on mini-batches, or Metropolis-adjusted on all the rows."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import ceil
 from typing import ClassVar, Protocol
 
@@ -15,7 +15,7 @@ from pyrometer.diagnostics.temperature import review_temperature
 from pyrometer.errors import InputError
 from pyrometer.guides.space import Placed
 from pyrometer.inference.engine import Batched, Bundle
-from pyrometer.inference.method import Context
+from pyrometer.inference.method import Context, Outcome
 from pyrometer.inference.metric import Dense, Metric
 from pyrometer.inference.metropolis import Move, Walk, WalkChains, accept
 from pyrometer.inference.nuts import BUDGET, CALL_WORK
@@ -70,6 +70,13 @@ class SGLD(Sampler):
             raise InputError(f"step must be above 0, not {self.step!r}.")
         if self.adjusted and self.batch_size is not None:
             raise InputError("adjusted=True needs all the rows at each step: leave batch_size out.")
+
+    def run(self, problem: Problem, context: Context) -> Outcome:
+        """A given metric is code, so the fit does not keep it."""
+        outcome = super().run(problem, context)
+        return (
+            outcome if self.metric is None else replace(outcome, method=replace(self, init=None, metric=None))
+        )
 
     def start(self, problem: Problem, context: Context) -> Chains:
         space = space_of(problem, context)

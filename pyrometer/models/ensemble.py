@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import nn
 
-from pyrometer.data.records import stored
 from pyrometer.diagnostics.findings import Diagnostics
 from pyrometer.diagnostics.holdout import review_calibration
 from pyrometer.errors import InputError, Unsupported
@@ -50,7 +49,6 @@ def held_out(units: int, number: int, seed: int) -> np.ndarray:
     return np.random.default_rng(seed).permutation(units) % folds == number % folds
 
 
-@stored("ensemble")
 @dataclass(frozen=True)
 class Ensemble:
     """An even mixture of `members` guides, each from its own start and without its own fifth of the units.

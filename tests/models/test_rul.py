@@ -129,6 +129,11 @@ def test_columns_made_from_the_failure_are_left_out():
     assert {"rul", "soon", "ends"} <= set(pmr.scenario("rul", leaky).scenario.learned.sensors.unused)
 
 
+def test_the_setting_is_found_wherever_its_column_is():
+    encoding = pmr.scenario("rul", TEST[TEST.columns[::-1]]).scenario.learned
+    assert [encoding.sensors.names[index] for index in encoding.conditions.settings] == ["load"]
+
+
 def test_dates_give_the_windows_that_cycles_do():
     dated = TEST.assign(cycle=pd.Timestamp("2024-01-01") + pd.to_timedelta(TEST.cycle + 3 * TEST.unit, "D"))
     counted = pmr.scenario("rul", TEST.assign(cycle=TEST.cycle - 1))
@@ -147,7 +152,7 @@ def test_last_layer_is_sampled_and_saved(tmp_path, monkeypatch):
     ("table", "options", "message"),
     [
         (pd.concat([TEST, TEST[4:5]]), {}, "Unit '1' has cycle 5 twice"),
-        (TEST.assign(failed=False), {"failed": "failed"}, "of which 0 fail"),
+        (TEST.assign(failed=False), {}, "of which 0 fail"),
         (TEST.assign(failed=TEST.cycle == 9), {"failed": "failed"}, "after its unit has failed"),
         (TEST.assign(left=LIFE - 1), {"target": "left"}, "cannot be negative"),
         (TEST, {"cap": 0}, "cap must be"),

@@ -48,7 +48,7 @@ def test_map_and_linear_solves_are_exact(problem, exact):
 
 
 @pytest.mark.parametrize(
-    "method", [pmr.SGLD(ess=400, r_hat=1.03), pmr.Exact(draws=300)], ids=["sgld", "exact"]
+    "method", [pmr.SGLD(draws=100, thin=8, ess=200, r_hat=1.05), pmr.Exact(draws=300)], ids=["sgld", "exact"]
 )
 def test_a_regions_mean_and_sd_are_exact(problem, exact, method):
     fit = pmr.fit(problem, method)

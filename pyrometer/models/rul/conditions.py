@@ -10,6 +10,7 @@ from pyrometer.models.rul.fleet import Fleet
 
 _MOST = 32  # conditions
 _FEWEST_ROWS = 20
+_TIGHT = 1e-6  # a smaller share of variance within levels is as good as none
 _GAP = 0.05  # of a column's range: the least empty stretch between two of its levels
 
 
@@ -31,9 +32,15 @@ class Conditions:
     def find(cls, values: np.ndarray, fleet: Fleet) -> "Conditions":
         """A column is a setting if it keeps to a few levels, and they explain much of the others."""
         complete = fleet.filled(values - np.nanmean(values, 0))
-        labels, settings = np.zeros(len(values), int), []
-        for index, each in enumerate(complete.T):
-            finer = np.unique(labels * len(values) + _levels(each), return_inverse=True)[1]
+        labels, settings = np.zeros(len(values), int), list[int]()
+        levels = [_levels(each) for each in complete.T]
+        # The tightest first, or a sensor that follows a setting would be taken for it.
+        blur = [
+            max(_within(own, each[:, None]).var() / (each.var() or 1), _TIGHT)
+            for own, each in zip(levels, complete.T, strict=True)
+        ]
+        for index in np.argsort(blur, kind="stable").tolist():
+            finer = np.unique(labels * len(values) + levels[index], return_inverse=True)[1]
             if labels.max() < finer.max() < _MOST and _explains(finer, labels, complete, index, fleet):
                 labels, settings = finer, [*settings, index]
         groups = [np.ma.masked_invalid(values[labels == label]) for label in range(labels.max() + 1)]
@@ -84,4 +91,4 @@ def _explains(finer: np.ndarray, labels: np.ndarray, values: np.ndarray, own: in
 def _within(labels: np.ndarray, values: np.ndarray) -> np.ndarray:
     totals = np.zeros((labels.max() + 1, values.shape[1]))
     np.add.at(totals, labels, values)
-    return values - (totals / np.bincount(labels)[:, None])[labels]
+    return values - (totals / np.bincount(labels).clip(1)[:, None])[labels]

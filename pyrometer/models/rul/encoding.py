@@ -44,6 +44,22 @@ class Encoding:
         """A failure comes, on average, half a step after the row that is counted as the last."""
         return self.clock.step / 2
 
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """What was left out, and the conditions that were found."""
+        unused = {
+            name: "it is constant within each operating condition"
+            for name in self.sensors.names
+            if name not in self.names
+        } | dict(self.sensors.unused)
+        notes = [
+            f"Left out {', '.join(str(name) for name in unused if unused[name] == why)}: {why}."
+            for why in dict.fromkeys(unused.values())
+        ]
+        if settings := [self.sensors.names[index] for index in self.conditions.settings]:
+            notes += [f"Found {len(self.conditions.mean)} operating conditions, by {', '.join(settings)}."]
+        return tuple(notes)
+
     def readings(self, table: pd.DataFrame, fleet: Fleet) -> Readings:
         return _readings(self.sensors(table)[fleet.order], fleet, self.conditions, self.used)
 

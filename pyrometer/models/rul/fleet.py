@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from pyrometer.data.columns import as_ids, as_numbers, as_times, as_yes_no, column, refuse
+from pyrometer.data.columns import as_ids, as_times, column
 from pyrometer.errors import InputError
 
 
@@ -65,26 +65,3 @@ class Fleet:
         """`values`, with each NaN replaced by the unit's last reading, or by 0 before its first."""
         known = np.maximum.accumulate(np.where(np.isnan(values), -1, np.arange(len(self))[:, None]))
         return np.where(known >= self.first[:, None], np.take_along_axis(values, known, 0), 0)
-
-
-def lives(
-    fleet: Fleet, table: pd.DataFrame, target: str | None, failed: str | None
-) -> tuple[np.ndarray, np.ndarray]:
-    """Each sorted row's remaining life (NaN if not given), and whether it is exact or only a lower bound."""
-    if target is None:
-        life = fleet.time[fleet.last] - fleet.time
-    else:
-        life = as_numbers(cells := column(table, target), empty=True)
-        refuse(cells, life < 0, "and a remaining life cannot be negative", "Remove rows after the failure.")
-        life = life[fleet.order]
-    if failed is None:
-        return life, np.ones(len(fleet), bool)
-    marks = as_yes_no(cells := column(table, failed), empty=True)[fleet.order]
-    ended = fleet.sums((marks == 1)[:, None], fleet.first)[:, 0] > 0
-    refuse(
-        cells,
-        fleet.unsorted(ended & (marks == 0)),
-        "after its unit has failed",
-        "Give each life its own unit.",
-    )
-    return life, ended[fleet.last]

@@ -39,6 +39,18 @@ def encoded(weights: Weights, windows: Tensor) -> Tensor:
     return hidden
 
 
+def sharpness(network: WeibullLSTM, windows: Tensor, life: Tensor, failed: Tensor, weights: Weights) -> float:
+    """Minus the Brier score of the survival curves, wherever the outcome is known.
+
+    The log density would be ruled by the one most surprising unit, and would stop training far too early.
+    """
+    log_scale, log_shape = weibulls(network, weights, windows).unbind(-1)
+    times = torch.linspace(0.02, 0.98, 25)[:, None, None] * life.max()
+    alive = torch.exp(-(log_shape.exp() * (times.log() - log_scale)).exp()).mean(1)
+    lasted = life > times[:, 0]
+    return -float((alive - lasted.float()).square()[lasted | (failed > 0)].mean())
+
+
 @dataclass(frozen=True)
 class Forecast:
     """life + `shift` is Weibull, with parameters as (draw, row). The shift lets a last row have life 0."""

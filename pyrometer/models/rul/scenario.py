@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from pyrometer.data.cmapss import LIFE, is_cmapss, read_cmapss
-from pyrometer.data.columns import column, has_column, names
+from pyrometer.data.columns import column, has_column, loose, names
 from pyrometer.data.records import stored
 from pyrometer.data.splits import Split, split_by_unit
 from pyrometer.data.tables import read_table
@@ -31,8 +31,9 @@ from pyrometer.models.gaussian import COLUMNS
 from pyrometer.models.networks import Weights, architecture, weight_draws
 from pyrometer.models.rul import baseline, model, simulate
 from pyrometer.models.rul.encoding import Encoding
-from pyrometer.models.rul.fleet import Fleet, lives
-from pyrometer.models.rul.forecast import Forecast, encoded, weibulls
+from pyrometer.models.rul.fleet import Fleet
+from pyrometer.models.rul.forecast import Forecast, encoded, sharpness, weibulls
+from pyrometer.models.rul.lives import Lives
 from pyrometer.models.rul.sensors import Sensors
 from pyrometer.models.rul.windows import FACTS, Windows
 from pyrometer.models.summaries import once
@@ -40,6 +41,7 @@ from pyrometer.models.summaries import once
 FEWEST_UNITS = 3
 TRAINING = SVI(steps=900, rate=0.01, batch_size=128, init_scale=0.01, particles=1)
 _DRAWS, _HEAD_DRAWS = 20, 200  # that a prediction averages over
+_PIT_ROWS = 5
 _SHORTENED = 0.05
 _CHUNK = 1024  # rows through the network at once
 _BLOCK_WEIGHT = 2.0  # observations that a block of rows counts for; chosen on held-out training engines
@@ -109,15 +111,16 @@ class RemainingLife(Scenario):
 
     def encode(self, data: pd.DataFrame) -> Problem:
         fleet = self.fleet(data)
-        life, failed = self._lives(data, fleet)
-        if fleet.units < FEWEST_UNITS or not failed[life < self._cap].any():
+        lives = self._lives(data, fleet)
+        if fleet.units < FEWEST_UNITS or not lives.failed.any():
             raise InputError(
                 f"It takes at least {FEWEST_UNITS} units and one failure, and column {self.unit!r} "
-                f"has {fleet.units} units, of which {len(set(fleet.unit[failed & (life < self._cap)]))} fail."
+                f"has {fleet.units} units, of which {len(set(fleet.unit[lives.failed]))} fail."
             )
-        roles = filter(None, [self.unit, self.time, self._target(data), self.failed, *names(self.ignore)])
-        sensors = Sensors.learn(data, fleet, life, list(roles), names(self.categorical))
-        encoding = Encoding.learn(data, fleet, sensors, np.minimum(life, self._cap), self.window)
+        roles = list(filter(None, [self.unit, self.time, *self._outcome_columns(data), *names(self.ignore)]))
+        exact = np.where(lives.ends, lives.left, np.nan)
+        sensors = Sensors.learn(data, fleet, exact, roles, names(self.categorical))
+        encoding = Encoding.learn(data, fleet, sensors, lives.bound, self.window)
         learned = replace(self, encoding=encoding, encoder=None)
         return learned._last_layer(data) if self.last_layer else learned._problem(data)
 
@@ -144,13 +147,13 @@ class RemainingLife(Scenario):
 
     def fold(self, data: pd.DataFrame, number: int, seed: int, batch: int) -> Fold:
         fleet = self.fleet(data)
-        labelled = np.unique(fleet.unit[~np.isnan(self._lives(data, fleet)[0])])
+        labelled = np.unique(fleet.unit[self._lives(data, fleet).given])
         if len(labelled) < 2:
-            raise InputError(f"Column {self._target(data)!r} must give lives for at least 2 units.")
+            raise InputError("The table must give lives for at least 2 units.")
         held = fleet.unsorted(np.isin(fleet.unit, labelled[held_out(len(labelled), number, seed)]))
         windows, life, failed = self._examples(data[held])
         rows = slice(None, None, 1 + len(life) // _CHUNK)
-        score = partial(_sharpness, self.network(), windows.of(rows), life[rows], failed[rows])
+        score = partial(sharpness, self.network(), windows.of(rows), life[rows], failed[rows])
         return Fold(self._problem(data[~held], batch), data[held], score)
 
     def split(self, data: pd.DataFrame, share: float, seed: int) -> Split:
@@ -184,33 +187,39 @@ class RemainingLife(Scenario):
 
     def outcomes(self, data: pd.DataFrame) -> np.ndarray:
         """Each row's min(life, cap), and NaN where the table does not show it."""
-        fleet = self.fleet(data)
-        return fleet.unsorted(self._capped(*self._lives(data, fleet, required=False)))
+        fleet, (target, failed) = self.fleet(data), self._outcome_columns(data)
+        shown = has_column(data, target) and column(data, target).notna().any() if target else True
+        if not shown or (failed and not target and not has_column(data, failed)):
+            return np.full(len(data), np.nan)
+        return fleet.unsorted(self._lives(data, fleet).observed)
 
     def score(self, posterior: Posterior, data: pd.DataFrame) -> pd.Series:
-        rows, life, failed = self._given(data)
-        forecast, observed = self.forecast(posterior, data, rows), self._capped(life, failed)
-        known = ~np.isnan(observed)
+        forecast, lives = self._confronted(posterior, data)
+        known = ~np.isnan(lives.observed)
         if not known.any():
             raise InputError("Every unit here is still running, so no life is known to score against.")
-        mean, _, _, lower, upper = forecast.summary(0.9, self._cap)[known].T
-        density = forecast.log_density(np.minimum(life, self._cap), failed & (life < self._cap))
-        found = {"coverage": scores.coverage(observed[known], lower, upper), "elpd": scores.elpd(density)}
-        return pd.Series(baseline.point_scores(observed[known], mean) | found)
+        observed, (mean, _, _, lower, upper) = (
+            lives.observed[known],
+            forecast.summary(0.9, self._cap)[known].T,
+        )
+        elpd = scores.elpd(forecast.log_density(lives.bound, lives.failed))
+        found = {"coverage": scores.coverage(observed, lower, upper), "elpd": elpd}
+        return pd.Series(baseline.point_scores(observed, mean) | found)
 
     def pit(self, posterior: Posterior, data: pd.DataFrame) -> np.ndarray:
-        """A censored life falls evenly among the chances beyond its bound."""
-        rows, life, failed = (each[:: 1 + len(data) // 2000] for each in self._given(data))
-        beyond = self.forecast(posterior, data, rows).survival(np.minimum(life, self._cap))
-        return 1 - beyond * np.where(
-            failed & (life < self._cap), 1, np.random.default_rng(0).random(len(rows))
-        )
+        """Of a few rows a unit, since a unit's errors go together and the checks count rows as independent.
+
+        A censored life falls evenly among the chances beyond its bound.
+        """
+        forecast, lives = self._confronted(posterior, data, a_unit=_PIT_ROWS)
+        within = np.where(lives.failed, 1, np.random.default_rng(0).random(len(lives.left)))
+        return 1 - forecast.survival(lives.bound) * within
 
     def baseline(self, train: pd.DataFrame, test: pd.DataFrame) -> Baseline | None:
         sides = []
         for data in (train, test):
             fleet = self.fleet(data)
-            observed = self._capped(*self._lives(data, fleet))
+            observed = self._lives(data, fleet).observed
             known = np.flatnonzero(~np.isnan(observed))
             sides += [baseline.features(self.learned.windows(data, fleet), known), observed[known]]
         return baseline.boosting(*sides) if len(sides[-1]) else None
@@ -220,21 +229,7 @@ class RemainingLife(Scenario):
         return draws if self.last_layer else {"head.bias": draws["head.bias"]}
 
     def review(self, posterior: Posterior) -> Diagnostics:
-        encoding = self.learned
-        unused = {
-            name: "it is constant within each operating condition"
-            for name in encoding.sensors.names
-            if name not in encoding.names
-        } | dict(encoding.sensors.unused)
-        notes = [
-            f"Left out {', '.join(str(name) for name in unused if unused[name] == why)}: {why}."
-            for why in dict.fromkeys(unused.values())
-        ]
-        if settings := [encoding.sensors.names[index] for index in encoding.conditions.settings]:
-            notes += [
-                f"Found {len(encoding.conditions.mean)} operating conditions, by {', '.join(settings)}."
-            ]
-        return Diagnostics(notes=tuple(notes))
+        return Diagnostics(notes=self.learned.notes)
 
     def adapt(self, method: Method) -> Method:
         instead = "normal, low_rank or map; or last_layer=True, which every method can fit"
@@ -247,47 +242,39 @@ class RemainingLife(Scenario):
     def _cap(self) -> float:
         return self.cap or np.inf
 
-    def _target(self, data: pd.DataFrame) -> str | None:
-        return self.target or (LIFE if has_column(data, LIFE) else None)
+    def _outcome_columns(self, data: pd.DataFrame) -> list[str | None]:
+        """`target` and `failed`. Left out, each is the column of its usual name, unless that is ignored."""
+        ignored = set(map(loose, names(self.ignore)))
+        return [
+            given or (usual if has_column(data, usual) and loose(usual) not in ignored else None)
+            for given, usual in ((self.target, LIFE), (self.failed, "failed"))
+        ]
 
-    def _lives(
-        self, data: pd.DataFrame, fleet: Fleet, required: bool = True
-    ) -> tuple[np.ndarray, np.ndarray]:
-        target = self._target(data)
-        if not required and not all(has_column(data, name) for name in (target, self.failed) if name):
-            return np.full(len(data), np.nan), np.zeros(len(data), bool)
-        # A table that gives the true lives, as a test set does, need not say which units failed.
-        unsaid = self.encoding and target and self.failed and not has_column(data, self.failed)
-        life, failed = lives(fleet, data, target, None if unsaid else self.failed)
-        if required and np.isnan(life).all():
-            raise InputError(
-                f"Column {target!r} is empty. For a C-MAPSS test file, put its RUL file beside it."
-            )
-        return life, failed
+    def _lives(self, data: pd.DataFrame, fleet: Fleet) -> Lives:
+        target, failed = self._outcome_columns(data)
+        if self.encoding and target and failed and not has_column(data, failed):
+            failed = None  # a test table that gives the true lives need not say which units failed
+        return Lives.of(fleet, data, target, failed, self._cap)
 
-    def _capped(self, life: np.ndarray, failed: np.ndarray) -> np.ndarray:
-        """min(life, cap), and NaN where a running unit has not yet shown it."""
-        return np.where(failed | (life >= self._cap), np.minimum(life, self._cap), np.nan)
-
-    def _given(self, data: pd.DataFrame) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The positions of the rows whose life is given, that life, and whether it ended in failure."""
+    def _confronted(
+        self, posterior: Posterior, data: pd.DataFrame, a_unit: int | None = None
+    ) -> tuple[Forecast, Lives]:
+        """The forecasts and the lives of the rows that have one."""
         fleet = self.fleet(data)
-        life, failed = self._lives(data, fleet)
-        given = ~np.isnan(life)
-        return fleet.order[given], life[given], failed[given]
+        lives = self._lives(data, fleet)
+        rows = (
+            np.random.default_rng(0).permutation(lives.given)[: a_unit * fleet.units]
+            if a_unit
+            else lives.given
+        )
+        return self.forecast(posterior, data, fleet.order[rows]), lives[rows]
 
     def _examples(self, data: pd.DataFrame, shortened: float = 0) -> Examples:
         fleet, encoding = self.fleet(data), self.learned
-        windows, (life, failed) = encoding.windows(data, fleet, shortened), self._lives(data, fleet)
-        given = ~np.isnan(life)
-        scaled = (np.minimum(life, self._cap) + encoding.shift) / encoding.typical
-        return Examples(
-            windows._replace(history=windows.history[given]),
-            *(
-                torch.tensor(each[given], dtype=torch.float32)
-                for each in (scaled, failed & (life < self._cap))
-            ),
-        )
+        windows, lives = encoding.windows(data, fleet, shortened), self._lives(data, fleet)
+        scaled, rows = (lives.bound + encoding.shift) / encoding.typical, lives.given
+        life, failed = (torch.tensor(each[rows], dtype=torch.float32) for each in (scaled, lives.failed))
+        return Examples(windows._replace(history=windows.history[rows]), life, failed)
 
     def _weights(self, posterior: Posterior) -> Weights:
         return weight_draws(posterior, _HEAD_DRAWS if self.encoder else _DRAWS) | dict(self.encoder or {})
@@ -295,17 +282,3 @@ class RemainingLife(Scenario):
 
 def _chunks(rows: np.ndarray) -> list[np.ndarray]:
     return np.array_split(rows, 1 + len(rows) // _CHUNK)
-
-
-def _sharpness(
-    network: model.WeibullLSTM, windows: Tensor, life: Tensor, failed: Tensor, weights: Weights
-) -> float:
-    """Minus the Brier score of the survival curves, wherever the outcome is known.
-
-    The log density would be ruled by the one most surprising unit, and would stop training far too early.
-    """
-    log_scale, log_shape = weibulls(network, weights, windows).unbind(-1)
-    times = torch.linspace(0.02, 0.98, 25)[:, None, None] * life.max()
-    alive = torch.exp(-(log_shape.exp() * (times.log() - log_scale)).exp()).mean(1)
-    lasted = life > times[:, 0]
-    return -float((alive - lasted.float()).square()[lasted | (failed > 0)].mean())

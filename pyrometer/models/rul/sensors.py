@@ -35,7 +35,7 @@ class Sensors:
         categorical: Sequence[str],
     ) -> "Sensors":
         skip, named = ({find_column(table, name) for name in each} for each in (skipped, categorical))
-        numbers, answers, levels, unused = [], [], {}, {}
+        numbers, answers, levels, unused = list[Any](), list[Any](), {}, {}
         for name in (name for name in table.columns if name not in skip):
             cells = table[name]
             kind = "category" if name in named else kind_of(cells)

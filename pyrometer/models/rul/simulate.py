@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 
-def pumps(seed: int = 0, units: int = 60, running: float = 0.0) -> tuple[pd.DataFrame, pd.Series]:
+def pumps(seed: int = 0, units: int = 100, running: float = 0.0) -> tuple[pd.DataFrame, pd.Series]:
     """A row for each unit and cycle, and the true remaining life at each.
 
     Wear grows exponentially, and a pump fails as it nears 1. Six sensors follow it and the load, one is

@@ -39,7 +39,7 @@ class Maps(NamedTuple):
 
     def write(self, folder: Path, stem: str) -> list[Path]:
         """The foreground as an 8-bit PNG, and the rest as 16-bit ones in which 65,535 stands for 1."""
-        layers = {"mask": (self.probability > 0.5).astype(np.uint8) * 255}
+        layers = {"foreground": (self.probability > 0.5).astype(np.uint8) * 255}
         for name in ("probability", "doubt", "epistemic"):
             layers[name] = np.round(getattr(self, name) * 65535).astype(np.uint16)
         paths = [folder / f"{stem}_{name}.png" for name in layers]

@@ -82,9 +82,9 @@ class Segmentation(Scenario):
 
     def fold(self, data: Pictures, number: int, seed: int, batch: int) -> Fold:
         train, held = _parted(data, held_out(len(data), number, seed))
-        tiles = pixels.tiles(held, self.colour)
-        some = torch.linspace(0, len(tiles[0]) - 1, _SCORED_TILES).long().unique()
-        score = partial(_log_density, self._network, *(each[some] for each in tiles))
+        tiles, masks, inside = pixels.tiles(held, self.colour)
+        some = torch.linspace(0, len(tiles) - 1, _SCORED_TILES).long().unique()
+        score = partial(_log_density, self._network, tiles[some], masks[some], inside[some])
         return Fold(self._problem(train, batch), held, score)
 
     def split(self, data: Pictures, share: float, seed: int) -> tuple[Pictures, Pictures]:

@@ -10,7 +10,7 @@ def cells(seed: int = 0, images: int = 20) -> list[Picture]:
     """Images of mixed sizes under uneven light, every third one dark on light, with their true masks."""
     random, pictures = np.random.default_rng(seed), []
     for number in range(images):
-        y, x = np.indices(random.integers(48, 97, 2))
+        y, x = np.indices(random.integers(48, 97, 2).tolist())
         mask, glow = np.zeros(y.shape, bool), np.zeros(y.shape)
         for _ in range(y.size // 800):
             centre, radii = random.random(2) * y.shape, random.uniform(4, 8, 2)

@@ -36,7 +36,9 @@ class Edges:
     level: float
 
     def __call__(self, volume: Tensor) -> Tensor:
-        squares = sum(F.pad(volume.diff(dim=-1 - axis).square(), [0, 0] * axis + [0, 1]) for axis in range(3))
+        squares = torch.stack(
+            [F.pad(volume.diff(dim=-1 - axis).square(), [0, 0] * axis + [0, 1]) for axis in range(3)]
+        ).sum(0)
         return torch.sqrt(squares / self.slope**2 + 0.25).sum() + (volume.mean() / self.level) ** 2 / 2
 
 

@@ -216,7 +216,7 @@ def region_means(volumes: np.ndarray) -> np.ndarray:
         side = min(REGION, volumes.shape[axis])
         along = np.moveaxis(volumes, axis, 0)
         whole = len(along) // side * side
-        volumes = np.moveaxis(sum(along[start:whole:side] for start in range(side)) / side, 0, axis)
+        volumes = np.moveaxis(along[:whole].reshape(-1, side, *along.shape[1:]).mean(1), 0, axis)
     return volumes
 
 

@@ -12,7 +12,6 @@ import torch
 from scipy.optimize import minimize
 from torch import Tensor
 
-from pyrometer.data.records import stored
 from pyrometer.diagnostics.findings import Diagnostics, check
 from pyrometer.errors import InputError, Unsupported
 from pyrometer.guides.space import Placed
@@ -46,7 +45,6 @@ class Waves:
         return (self.scale.to(gradient) * to_waves(gradient.unflatten(-1, self.scale.shape))).flatten(-3)
 
 
-@stored("tomography.started")
 @dataclass(frozen=True)
 class Started:
     """`method`, from the mode. `guess` is a rough sd for each wave."""
@@ -109,7 +107,7 @@ def _measured(slope: Slope, centre: Tensor, waves: Waves) -> Waves:
         squares = sum(
             waves.pull(slope(centre - move)[1] - slope(centre + move)[1]).square() for move in moves
         )
-        curvature = torch.sqrt(squares / count).reshape(waves.scale.shape) / 2
+        curvature = torch.as_tensor(squares / count).sqrt().reshape(waves.scale.shape) / 2
         if not curvature.isfinite().all():
             raise InputError(
                 "The prior's gradient is not finite. Look in the energy for a root or a log of 0."
