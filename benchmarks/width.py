@@ -72,10 +72,17 @@ def measure(name, size, cli):
         assert status == 0, words
         found[f"pyrometer {words[0]}"] = perf_counter() - began, usage.ru_maxrss / MEGABYTE
 
-    pmr.fit("bimodal", "nuts")
     data, new = data_of(name, 0, size), data_of(name, 1, size)
     with TemporaryDirectory() as folder:
         saved, table = (str(Path(folder, each)) for each in ("a.fit", "rows.csv"))
+        # First, since a child's peak memory starts from its parent's.
+        if cli and isinstance(data, pd.DataFrame):
+            data.to_csv(table, index=False)
+            command(
+                "fit", name, table, "--out", saved, *(f"--{key}={value}" for key, value in options.items())
+            )
+            command("predict", saved, table)
+        pmr.fit("bimodal", "nuts")
         fit = timed("fit", lambda: pmr.fit(pmr.scenario(name, data, **options)))
         if new is not None:
             timed("predict", lambda: fit.predict(new))
@@ -88,12 +95,6 @@ def measure(name, size, cli):
         timed("load", lambda: pmr.load(saved))
         comparison = timed("compare", lambda: pmr.compare(fit.problem, [fit.method]))
         timed("report", lambda: comparison.report(Path(folder, "page.html")))
-        if cli and isinstance(data, pd.DataFrame):
-            data.to_csv(table, index=False)
-            command(
-                "fit", name, table, "--out", saved, *(f"--{key}={value}" for key, value in options.items())
-            )
-            command("predict", saved, table)
     return found
 
 
