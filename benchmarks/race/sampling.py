@@ -36,18 +36,16 @@ def race(name, settings):
     if settings.cold:
         yield from (run(entrant, 0, "cold") for entrant in [ours, *PEERS[::2]])
         return
-    first = {}
-    for entrant in [ours, *PEERS]:
+    first, best = {}, 0.0
+    for entrant in [ours, *reversed(PEERS)]:
         if settings.warm_up:
             run(entrant, 0, "warm-up", cap=30)  # long enough to compile
-        first[entrant] = run(entrant, 0, "warm")
+        # A peer is stopped once not even an ESS of 5,000 would make it the best.
+        first[entrant] = run(entrant, 0, "warm", min(settings.cap, 5000 / best) if best else settings.cap)
+        best = max(best, first[entrant].get("rate", 0)) if entrant != ours else 0.0
         yield first[entrant]
-    best = max((first[entrant].get("rate", 0) for entrant in PEERS), default=0)
-    for (
-        entrant,
-        row,
-    ) in first.items():  # a configuration at under half of the best peer's rate cannot be the best
-        if entrant == ours or row.get("rate", 0) > best / 2:
+    for entrant, row in first.items():
+        if entrant == ours or row.get("rate", 0) > 0.7 * best:  # one well behind the best peer gets no more seeds
             yield from (run(entrant, seed, "warm") for seed in range(1, settings.seeds))
     if name not in cases.NOT_FOR_PYRO:
         yield run(("pyro", settings.pyro_cap), 0, "warm", settings.pyro_cap + 10) | {"variant": "jit"}
@@ -61,7 +59,7 @@ def _timed(cache, entrant, name, given, seed, truth, cap):
             heat(cache, system, "nuts", (name, given, variant, draws, seed), cap), (cap, (None, 0), 0)
         )
         if found is None:
-            return {"seconds": seconds, "fault": "unfinished"}
+            return {"seconds": seconds, "fault": f"over {cap:.0f} s" if seconds >= cap else "failed"}
         table = mixing(found)
         ess = float(table[["ess_bulk", "ess_tail"]].min().min())
         row = {"seconds": seconds, "ess": ess, "r_hat": float(table.r_hat.max())}

@@ -68,7 +68,7 @@ def race(name, settings):
                     next(heat(settings.cache, system, "vi", (name, given, family, candidate, 0), 60), None)
                 seconds = run(candidate, 0, best)
                 best, rate = (seconds, candidate) if seconds < best else (best, rate)
-            later = [run(rate, seed, settings.vi_cap) for seed in range(1, settings.seeds)] if rate else []
+            later = [run(rate, seed, settings.vi_cap) for seed in range(1, settings.seeds)] if rate and system != "pyro" else []
             for seed, seconds in enumerate([best, *later]):
                 yield label | {"system": system, "variant": str(rate), "seed": seed, "seconds": seconds}
 

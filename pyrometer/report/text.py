@@ -2,7 +2,6 @@
 
 import textwrap
 
-import numpy as np
 import pandas as pd
 
 from pyrometer.inference.comparison import FIGURES, Comparison
@@ -54,21 +53,9 @@ def comparison_text(comparison: Comparison, width: int = 110) -> str:
     return "\n".join([table.to_string(), "", *paragraphs])
 
 
-def fit_text(fit: Fit, most: int = 40) -> str:
-    """The fit's verdict, and the summary of its smallest sites, up to about `most` rows."""
-    sizes = {name: int(np.prod(values.shape[2:])) for name, values in fit.draws.items()}
-    order = sorted(sizes, key=lambda name: sizes[name])
-    shown = {
-        name
-        for name, total in zip(order, np.cumsum([sizes[name] for name in order]), strict=True)
-        if total <= most
-    }
-    lines = [repr(fit)]
-    if shown:
-        lines += [
-            "",
-            fit.summary([name for name in sizes if name in shown]).to_string(float_format="{:.4g}".format),
-        ]
-    if len(shown) < len(sizes):
-        lines += [f"({len(sizes) - len(shown)} more sites are in fit.summary())"]
-    return "\n".join(lines)
+def fit_text(fit: Fit) -> str:
+    """The fit's verdict, and the summary of its smallest sites."""
+    brief = fit.brief()
+    left = sum(values[0, 0].size for values in fit.draws.values()) - len(brief)
+    lines = [repr(fit), "", brief.to_string(float_format="{:.4g}".format)] if len(brief) else [repr(fit)]
+    return "\n".join(lines + ([f"({left:,} more are in fit.summary())"] if left else []))
