@@ -10,3 +10,8 @@ def real_data():
     if not os.environ.get("PYROMETER_DATA"):
         pytest.skip("PYROMETER_DATA is not set")
     return Path(os.environ["PYROMETER_DATA"])
+
+
+def pytest_configure(config):
+    if getattr(config.option, "numprocesses", None):  # each worker has a core, and more threads would only contend
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
