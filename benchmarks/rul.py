@@ -23,15 +23,11 @@ def last_cycles(subset, cap, seed):
     fit = pmr.fit(problem, seed=seed)
     found = {"seconds": fit.seconds, "cpu": process_time() - began}
     test = problem.scenario.read(FOLDER / f"test_{subset}.txt.gz")
-    test["remaining_life"] = test.remaining_life.where(
-        test.cycle == test.groupby("unit").cycle.transform("max")
-    )
+    test["remaining_life"] = test.remaining_life.where(test.cycle == test.groupby("unit").cycle.transform("max"))
     found |= fit.evaluate(test).to_dict()
     if seed == 0:
         found |= problem.scenario.baseline(problem.data, test).scores.add_prefix("boosting_").to_dict()
-    print(
-        subset, f"cap {cap} seed {seed}:", {name: round(each, 3) for name, each in found.items()}, flush=True
-    )
+    print(subset, f"cap {cap} seed {seed}:", {name: round(each, 3) for name, each in found.items()}, flush=True)
     return fit, test, found
 
 

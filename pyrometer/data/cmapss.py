@@ -58,6 +58,4 @@ def _numbers(path: Path, names: list[str], layout: str) -> pd.DataFrame:
                 "Name a table that has a header .csv."
             )
         table.columns = names
-        return table.assign(
-            **{name: as_numbers(table[name]) for name in names if table[name].dtype.kind != "i"}
-        )
+        return table.assign(**{name: as_numbers(table[name]) for name in names if table[name].dtype.kind != "i"})

@@ -38,9 +38,7 @@ def read_pictures(source: Any, masks: str | None = None) -> list[Picture]:
         raise InputError("Give a folder of images, or a list of arrays or of (image, mask) pairs.")
     items = source.items() if isinstance(source, Mapping) else enumerate(source)
     return [
-        item
-        if isinstance(item, Picture)
-        else _picture(str(name), *item if isinstance(item, tuple) else [item])
+        item if isinstance(item, Picture) else _picture(str(name), *item if isinstance(item, tuple) else [item])
         for name, item in items
     ]
 
@@ -49,9 +47,7 @@ def _read_files(path: Path, masks: str | None) -> list[Picture]:
     root = path.parent if path.name.lower() == "images" and not (path / "images").is_dir() else path
     inside = {each.name.lower(): each for each in root.iterdir() if each.is_dir()} if root.is_dir() else {}
     files = _listed(inside.get("images", path)) if path.is_dir() else {path.stem: path}
-    folder = (
-        Path(masks).expanduser() if masks else next((inside[n] for n in _MASK_FOLDERS if n in inside), None)
-    )
+    folder = Path(masks).expanduser() if masks else next((inside[n] for n in _MASK_FOLDERS if n in inside), None)
     found = {stem.lower(): file for stem, file in _listed(folder).items()} if folder else {}
     pictures, pixels = [], 0
     for stem, file in files.items():

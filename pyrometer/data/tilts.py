@@ -48,14 +48,10 @@ def read_series(source: Any, angles: Any = None) -> TiltSeries:
         beside = (path.with_name(stem + suffix) for suffix in _ANGLE_FILES)
         angles = next(filter(Path.exists, beside), None) if angles is None else angles
     if angles is None:
-        raise InputError(
-            "The tilts' angles are missing. Give angles=, or put a .tlt file of the same name beside."
-        )
+        raise InputError("The tilts' angles are missing. Give angles=, or put a .tlt file of the same name beside.")
     images, degrees = as_stack(source, "The tilt series"), np.array(read_angles(angles))
     if len(degrees) != len(images):
-        raise InputError(
-            f"There are {len(degrees)} angles for {len(images)} tilts. Give one for each image, in order."
-        )
+        raise InputError(f"There are {len(degrees)} angles for {len(images)} tilts. Give one for each image, in order.")
     return TiltSeries(images, degrees, spacing)
 
 
@@ -79,9 +75,7 @@ def _parsed(text: str) -> list[float]:
         if cell := re.sub(r"#.*", "", line).strip().removesuffix("°"):
             angle = parse_number(cell.replace(",", "."))
             if angle is None or np.isnan(angle) or re.search(r"\d\s+\d", cell):
-                raise InputError(
-                    f"line {number} holds {line.strip()[:40]!r}. Write one angle a line, in degrees."
-                )
+                raise InputError(f"line {number} holds {line.strip()[:40]!r}. Write one angle a line, in degrees.")
             angles.append(angle)
     return angles
 
@@ -108,9 +102,7 @@ def read_mrc(path: str | os.PathLike[str]) -> tuple[np.ndarray, float]:
     axes = [int(header[axis]) for axis in ("maps", "mapr", "mapc")]
     if sorted(axes) == [1, 2, 3] and values.ndim == 3:
         values = values.transpose([axes.index(axis) for axis in (3, 2, 1)])
-    return as_stack(
-        values[None] if values.ndim == 2 else values, str(path)
-    ), spacing if 0 < spacing < np.inf else 1.0
+    return as_stack(values[None] if values.ndim == 2 else values, str(path)), spacing if 0 < spacing < np.inf else 1.0
 
 
 def write_mrc(path: Path, values: np.ndarray, spacing: float) -> None:
@@ -121,9 +113,7 @@ def write_mrc(path: Path, values: np.ndarray, spacing: float) -> None:
 def as_stack(source: Any, what: str) -> np.ndarray:
     values = np.asarray(source)
     if values.ndim != 3 or values.dtype.kind not in "iuf" or min(values.shape[1:]) < 4:
-        raise InputError(
-            f"{what} must be a stack of real images of at least 4 × 4, and has shape {values.shape}."
-        )
+        raise InputError(f"{what} must be a stack of real images of at least 4 × 4, and has shape {values.shape}.")
     check_voxels(values.shape)
     if not np.isfinite(values).all():
         raise InputError(f"{what} has pixels that are NaN or infinite. Fill them in.")
@@ -132,6 +122,4 @@ def as_stack(source: Any, what: str) -> np.ndarray:
 
 def check_voxels(shape: Any) -> None:
     if np.prod(shape, dtype=float) > MOST_VOXELS:
-        raise InputError(
-            f"{' × '.join(map(str, shape))} is past the limit of {MOST_VOXELS:,} voxels. Bin or crop it."
-        )
+        raise InputError(f"{' × '.join(map(str, shape))} is past the limit of {MOST_VOXELS:,} voxels. Bin or crop it.")

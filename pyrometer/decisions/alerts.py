@@ -55,9 +55,7 @@ def alerts(
         failure=failure,
         novel=novel,
         novelty=novelty,
-        reason=np.where(
-            novel, reasons[sensor, sign], np.where(failing, f"likely to fail within {within:g}", "")
-        ),
+        reason=np.where(novel, reasons[sensor, sign], np.where(failing, f"likely to fail within {within:g}", "")),
     )
 
 

@@ -74,9 +74,7 @@ class SGLD(Sampler):
     def run(self, problem: Problem, context: Context) -> Outcome:
         """A given metric is code, so the fit does not keep it."""
         outcome = super().run(problem, context)
-        return (
-            outcome if self.metric is None else replace(outcome, method=replace(self, init=None, metric=None))
-        )
+        return outcome if self.metric is None else replace(outcome, method=replace(self, init=None, metric=None))
 
     def start(self, problem: Problem, context: Context) -> Chains:
         space = space_of(problem, context)
@@ -121,18 +119,14 @@ class _Adjusted(Walk):
 
 
 class _Unadjusted(Chains):
-    def __init__(
-        self, method: SGLD, target: Target, batches: Batches, position: Tensor, metric: Metric
-    ) -> None:
+    def __init__(self, method: SGLD, target: Target, batches: Batches, position: Tensor, metric: Metric) -> None:
         self.target, self.batches, self.metric = target, batches, metric
         self.centre = target(position.mean(0).expand_as(position)).unpack()
         self.estimate = Batched(self._estimate, target.context.for_checks().engine)
         self.advance = Batched(_advance, trusted=True)
         self.step_size = method.step or self._safe_step(position)
         self.settings = (Bundle.shared(position.new_tensor(self.step_size)), Bundle.shared(metric))
-        self.state = Bundle.of(
-            {"value": position, "noise": torch.randn_like(position), "lost": position[:, 0] * 0}
-        )
+        self.state = Bundle.of({"value": position, "noise": torch.randn_like(position), "lost": position[:, 0] * 0})
         self.steps, self.gradients = 0, self._gradients(position)
         used = self.estimate if batches.sizes else target.evaluate
         self.tier, self.reason, self.work = (
@@ -165,10 +159,7 @@ class _Unadjusted(Chains):
             lambda move: self.metric.pull(exact - self.target(position + self.metric.forward(move)).gradient),
             position,
         )
-        errors = [
-            self.metric.pull(self._gradients(position) - exact)
-            for _ in range(20 if self.batches.sizes else 1)
-        ]
+        errors = [self.metric.pull(self._gradients(position) - exact) for _ in range(20 if self.batches.sizes else 1)]
         noise = torch.cat(errors).square().mean(0).max().item()
         return min(_LONGEST_STEP, stable, 2 * (_NOISE_HEAT / max(noise, 1e-12)) ** 0.5)
 
@@ -199,9 +190,7 @@ class _Unadjusted(Chains):
             positions, gradients = self.metric.inverse(positions), self.metric.pull(gradients)
         lost = int(np.sum(kept["lost"][:, -1].numpy(force=True)))
         found = review_temperature(positions.numpy(force=True), gradients.numpy(force=True), lost)
-        return (
-            found + Diagnostics(figures={"step_size": self.step_size, "acceptance": 1.0}) + self.target.notes
-        )
+        return found + Diagnostics(figures={"step_size": self.step_size, "acceptance": 1.0}) + self.target.notes
 
 
 class _Preconditioned(Chains):
@@ -243,16 +232,10 @@ class _Preconditioned(Chains):
 
     def sites(self, kept: Record) -> Sites:
         space, positions = self.target.space, kept["position"]
-        if (
-            space.found.deterministic
-            or space.discrete
-            or not all(v.unbounded for v in space.latents.values())
-        ):
+        if space.found.deterministic or space.discrete or not all(v.unbounded for v in space.latents.values()):
             return self.target.sites(positions.double())
         return {  # views, since the draws are most of the memory
-            name: positions[..., space.spans[name]]
-            .reshape(*positions.shape[:2], *latent.shape)
-            .numpy(force=True)
+            name: positions[..., space.spans[name]].reshape(*positions.shape[:2], *latent.shape).numpy(force=True)
             for name, latent in space.latents.items()
         }
 
@@ -269,9 +252,7 @@ def _stable_step(response: Callable[[Tensor], Tensor], like: Tensor) -> float:
     return (1.2 / direction.norm(dim=1).nan_to_num(1).max().sqrt()).item()
 
 
-def _advance(
-    state: dict[str, Tensor], gradient: Tensor, step_size: Tensor, metric: Metric
-) -> dict[str, Tensor]:
+def _advance(state: dict[str, Tensor], gradient: Tensor, step_size: Tensor, metric: Metric) -> dict[str, Tensor]:
     """One step. A chain whose step overflows stays where it is, and the loss is counted."""
     noise = torch.randn_like(gradient)
     push = step_size / 2 * metric.pull(gradient) + (noise + state["noise"]) / 2

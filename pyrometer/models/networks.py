@@ -24,8 +24,7 @@ def bayesian(network: nn.Module, sd: Tensor) -> Callable[..., Tensor]:
     """
     prior = dist.Normal(torch.zeros_like(sd), sd)
     weights = {
-        name: pyro.sample(name, prior.expand(own.shape).to_event(own.ndim))
-        for name, own in network.named_parameters()
+        name: pyro.sample(name, prior.expand(own.shape).to_event(own.ndim)) for name, own in network.named_parameters()
     }
     return partial(run_network, network, weights)
 
@@ -55,9 +54,7 @@ def mini_batch(name: str, size: int, batch: int | None, device: torch.device) ->
 
 def weight_draws(posterior: Posterior, count: int) -> dict[str, Tensor]:
     """At most `count` draws of every site, as (draw, *shape)."""
-    return {
-        name: torch.tensor(posterior.pooled(name, count), dtype=torch.float32) for name in posterior.draws()
-    }
+    return {name: torch.tensor(posterior.pooled(name, count), dtype=torch.float32) for name in posterior.draws()}
 
 
 @cache

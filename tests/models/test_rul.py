@@ -32,17 +32,13 @@ def test_summary_matches_draws(cap):
     scale, shape = np.array([[40.0], [70.0]]), np.array([[2.0], [6.0]])
     draws = np.minimum(scale * np.random.default_rng(0).weibull(shape, (2, 200_000)) - 0.5, cap)
     wanted = [draws.mean(), draws.std(), draws.mean(1).std(), *np.quantile(draws, [0.1, 0.9])]
-    np.testing.assert_allclose(
-        Forecast(np.log(scale), np.log(shape), 0.5).summary(0.8, cap)[0], wanted, atol=0.2
-    )
+    np.testing.assert_allclose(Forecast(np.log(scale), np.log(shape), 0.5).summary(0.8, cap)[0], wanted, atol=0.2)
 
 
 def test_unrolled_network_matches_the_fused_one():
     network, windows = WeibullLSTM(4), torch.randn(40, 6, 4)
     weights = {name: 0.3 * torch.randn(3, *each.shape) for name, each in network.named_parameters()}
-    torch.testing.assert_close(
-        weibulls(network, weights, windows[:5]), weibulls(network, weights, windows)[:, :5]
-    )
+    torch.testing.assert_close(weibulls(network, weights, windows[:5]), weibulls(network, weights, windows)[:, :5])
 
 
 def test_running_units_do_not_shorten_life(fit):
@@ -79,9 +75,7 @@ def test_units_met_late_in_life_are_still_read(fit):
 def test_survival_agrees_with_the_interval(fit):
     curves, last = pmr.survival(fit, ONE), fit.predict(ONE).iloc[50]
     assert (np.diff(curves) <= 0).all()
-    np.testing.assert_allclose(
-        pmr.survival(fit, ONE, [last.lower, last.upper]).iloc[50], [0.95, 0.05], atol=1e-3
-    )
+    np.testing.assert_allclose(pmr.survival(fit, ONE, [last.lower, last.upper]).iloc[50], [0.95, 0.05], atol=1e-3)
 
 
 @pytest.mark.parametrize("kind", ["stuck", "spiking", "drifting"])
@@ -94,8 +88,7 @@ def test_alerts_find_and_name_a_faulty_sensor(fit, kind):
         "drifting": TEST.flow + 3 * sd * since / 30,
     }[kind]
     sound, broken = (
-        pmr.alerts(fit, each, latest=True)
-        for each in (TEST, TEST.assign(flow=TEST.flow.mask(since > 0, faulty)))
+        pmr.alerts(fit, each, latest=True) for each in (TEST, TEST.assign(flow=TEST.flow.mask(since > 0, faulty)))
     )
     assert auc(np.repeat([0, 1], 60), np.concatenate([sound.novelty, broken.novelty])) > 0.9
     assert broken.reason.str.startswith("flow is").mean() > 0.7
@@ -111,10 +104,7 @@ def test_alerts_keep_to_their_rate_and_warn_of_failure(fit):
 def test_saved_fit_predicts_the_same_from_the_command_line(fit, tmp_path):
     fit.save(tmp_path / "fit")
     ONE.to_csv(tmp_path / "rows.csv", index=False)
-    assert (
-        main(["predict", str(tmp_path / "fit"), str(tmp_path / "rows.csv"), "--out", str(tmp_path / "o.csv")])
-        == 0
-    )
+    assert main(["predict", str(tmp_path / "fit"), str(tmp_path / "rows.csv"), "--out", str(tmp_path / "o.csv")]) == 0
     np.testing.assert_allclose(pd.read_csv(tmp_path / "o.csv")["mean"], fit.predict(ONE)["mean"], rtol=1e-9)
     pd.testing.assert_frame_equal(pmr.alerts(pmr.load(tmp_path / "fit"), ONE), pmr.alerts(fit, ONE))
 

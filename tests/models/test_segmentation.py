@@ -59,9 +59,7 @@ def test_pieces_of_a_large_image_join_without_seams(monkeypatch):
 def test_saved_fit_predicts_and_exports_the_same(fit, tmp_path):
     folder = saved(TEST[:2], tmp_path)
     fit.save(tmp_path / "fit")
-    pd.testing.assert_frame_equal(
-        pmr.load(tmp_path / "fit").predict(folder / "images"), fit.predict(TEST[:2])
-    )
+    pd.testing.assert_frame_equal(pmr.load(tmp_path / "fit").predict(folder / "images"), fit.predict(TEST[:2]))
     assert main(["export", str(tmp_path / "fit"), str(folder), "--out", str(tmp_path / "maps")]) == 0
     with Image.open(tmp_path / "maps/cells_00_probability.png") as written:
         wanted = pmr.segment(fit, TEST[:1])["cells_00.png"].probability

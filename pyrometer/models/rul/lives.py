@@ -19,9 +19,7 @@ class Lives:
     cap: float
 
     @classmethod
-    def of(
-        cls, fleet: Fleet, table: pd.DataFrame, target: str | None, failed: str | None, cap: float
-    ) -> "Lives":
+    def of(cls, fleet: Fleet, table: pd.DataFrame, target: str | None, failed: str | None, cap: float) -> "Lives":
         if target is None:
             left = fleet.time[fleet.last] - fleet.time
         else:
@@ -29,9 +27,7 @@ class Lives:
             fault = "and a remaining life cannot be negative"
             refuse(cells, fleet.unsorted(left < 0), fault, "Remove rows after the failure.")
             if np.isnan(left).all():
-                raise InputError(
-                    f"Column {target!r} is empty. A C-MAPSS test file needs its RUL file beside it."
-                )
+                raise InputError(f"Column {target!r} is empty. A C-MAPSS test file needs its RUL file beside it.")
         if failed is None:
             return cls(left, np.ones(len(fleet), bool), cap)
         marks = as_yes_no(cells := column(table, failed), empty=True)[fleet.order]

@@ -57,9 +57,7 @@ class Novelty:
         units = readings.fleet.units
         folds = [held_out(units, number, 0) for number in range(min(FOLDS, units))]
         scores = [cls._fitted(readings.of(~held)).score(readings.of(held))[0] for held in folds]
-        return replace(
-            cls._fitted(readings), held_out=np.quantile(np.concatenate(scores), np.linspace(0, 1, 2001))
-        )
+        return replace(cls._fitted(readings), held_out=np.quantile(np.concatenate(scores), np.linspace(0, 1, 2001)))
 
     @classmethod
     def _fitted(cls, readings: Readings) -> "Novelty":

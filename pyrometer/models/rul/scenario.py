@@ -176,9 +176,7 @@ class RemainingLife(Scenario):
         """`predict`, sorted, beside each row's unit and time and its `observed` life where that is known."""
         rows = self.fleet(data).order
         predicted = self.predict(posterior, data, level).assign(observed=self.outcomes(data))
-        return self.places(data, rows).assign(
-            **{name: predicted[name].to_numpy()[rows] for name in predicted}
-        )
+        return self.places(data, rows).assign(**{name: predicted[name].to_numpy()[rows] for name in predicted})
 
     def places(self, data: pd.DataFrame, rows: np.ndarray) -> pd.DataFrame:
         """The `unit` and `time` at these positions."""
@@ -262,11 +260,7 @@ class RemainingLife(Scenario):
         """The forecasts and the lives of the rows that have one."""
         fleet = self.fleet(data)
         lives = self._lives(data, fleet)
-        rows = (
-            np.random.default_rng(0).permutation(lives.given)[: a_unit * fleet.units]
-            if a_unit
-            else lives.given
-        )
+        rows = np.random.default_rng(0).permutation(lives.given)[: a_unit * fleet.units] if a_unit else lives.given
         return self.forecast(posterior, data, fleet.order[rows]), lives[rows]
 
     def _examples(self, data: pd.DataFrame, shortened: float = 0) -> Examples:

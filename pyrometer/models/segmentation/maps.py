@@ -59,10 +59,7 @@ def chances(network: UNet, weights: Weights, image: Tensor) -> Tensor:
         seen = padded[..., top - y : top + _PIECE + _MARGIN, left - x : left + _PIECE + _MARGIN]
         return run_network(network, weights, seen)[:, 0, y : y + _PIECE, x : x + _PIECE].sigmoid()
 
-    rows = [
-        torch.cat([piece(top, left) for left in range(0, width, _PIECE)], 2)
-        for top in range(0, height, _PIECE)
-    ]
+    rows = [torch.cat([piece(top, left) for left in range(0, width, _PIECE)], 2) for top in range(0, height, _PIECE)]
     return torch.cat(rows, 1)[:, :height, :width]
 
 

@@ -53,6 +53,4 @@ def _varied(images: Tensor, *alike: Tensor) -> list[Tensor]:
     """One of the square's eight symmetries, and a random contrast for each image."""
     turn = int(torch.randint(8, ()))
     gain = (0.2 * torch.randn_like(images[:, :1, :1, :1])).exp()
-    return [
-        (each.mT if turn > 3 else each).rot90(turn, (-2, -1)).contiguous() for each in (gain * images, *alike)
-    ]
+    return [(each.mT if turn > 3 else each).rot90(turn, (-2, -1)).contiguous() for each in (gain * images, *alike)]

@@ -137,9 +137,7 @@ class Segmentation(Scenario):
         if data is None:
             raise InputError("A fit keeps no images. Give those to segment as well.")
         made = make_folder(folder)
-        return [
-            path for each in data for path in self._maps(posterior, each).write(made, Path(each.name).stem)
-        ]
+        return [path for each in data for path in self._maps(posterior, each).write(made, Path(each.name).stem)]
 
     def identified(self, draws: Sites) -> Sites:
         """Channels permute, and only the last bias keeps its meaning."""
@@ -170,8 +168,6 @@ def _parted(data: Pictures, held: np.ndarray) -> tuple[Pictures, Pictures]:
     return list(compress(data, ~held)), list(compress(data, held))
 
 
-def _log_density(
-    network: model.UNet, tiles: Tensor, masks: Tensor, inside: Tensor, weights: Weights
-) -> float:
+def _log_density(network: model.UNet, tiles: Tensor, masks: Tensor, inside: Tensor, weights: Weights) -> float:
     probability = run_network(network, weights, tiles).double().sigmoid().mean(0)
     return -scores.log_loss(masks[inside].numpy(), probability[inside].numpy())

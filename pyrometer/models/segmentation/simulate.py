@@ -19,7 +19,5 @@ def cells(seed: int = 0, images: int = 20) -> list[Picture]:
         dust = 6.0 * (random.random(y.shape) < 0.003)
         image = gaussian_filter(glow + dust, 1) + 0.15 * x / x.max() + random.normal(0, 0.12, y.shape)
         grey = np.clip(50 + 140 * image, 0, 255).astype(np.uint8)
-        pictures.append(
-            Picture(f"cells_{number:02}.png", (grey if number % 3 else 255 - grey)[..., None], mask)
-        )
+        pictures.append(Picture(f"cells_{number:02}.png", (grey if number % 3 else 255 - grey)[..., None], mask))
     return pictures

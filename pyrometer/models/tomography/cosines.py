@@ -27,7 +27,5 @@ def from_waves(waves: Tensor) -> Tensor:
 
 def roughness(shape: tuple[int, ...], stretch: float = 1) -> np.ndarray:
     """Each wave's sum of squared differences between neighbours, those along y counted `stretch` times."""
-    parts = np.meshgrid(
-        *(2 - 2 * np.cos(np.pi * np.arange(n) / n) for n in shape), indexing="ij", sparse=True
-    )
+    parts = np.meshgrid(*(2 - 2 * np.cos(np.pi * np.arange(n) / n) for n in shape), indexing="ij", sparse=True)
     return sum(parts, (stretch - 1) * parts[-2])

@@ -32,9 +32,7 @@ class GaussianPosterior:
 
         def scaled(u: np.ndarray) -> np.ndarray:
             waves = self.scale * torch.from_numpy(u).reshape(target.shape)
-            return (
-                self.scale * (self.pull(project(self.rays, from_waves(waves))) + waves / self.sd**2)
-            ).numpy()
+            return (self.scale * (self.pull(project(self.rays, from_waves(waves))) + waves / self.sd**2)).numpy()
 
         matrix = LinearOperator((target.numel(),) * 2, scaled, dtype=float)
         solved = cg(matrix, (self.scale * target).numpy().ravel(), rtol=tolerance)[0]

@@ -71,9 +71,7 @@ class Tomography(Scenario):
                 int | np.integer if name == "thickness" else int | float | np.number,
             )
             if value is not None and not (isinstance(value, kind) and 0 < value < np.inf):
-                raise InputError(
-                    f"{name} must be a {'whole ' * (name == 'thickness')}number above 0, not {value!r}."
-                )
+                raise InputError(f"{name} must be a {'whole ' * (name == 'thickness')}number above 0, not {value!r}.")
         if self.angles is not None:  # read now, so that a saved fit does not need the file
             object.__setattr__(self, "angles", read_angles(self.angles))
 
@@ -94,21 +92,15 @@ class Tomography(Scenario):
     def encode(self, data: TiltSeries) -> Problem:
         images = torch.from_numpy(data.images)
         if len(set(data.angles)) < 3 or not centred(images).any():
-            raise InputError(
-                "A reconstruction takes images that are not blank, at 3 or more different angles."
-            )
+            raise InputError("A reconstruction takes images that are not blank, at 3 or more different angles.")
         if np.ptp(data.angles) <= 2 * np.pi:
-            raise InputError(
-                f"The angles span only {np.ptp(data.angles):.2f}. Give them in degrees, not radians."
-            )
+            raise InputError(f"The angles span only {np.ptp(data.angles):.2f}. Give them in degrees, not radians.")
         shape = (self.thickness or images.shape[2], *images.shape[1:])
         check_voxels(shape)
         rays = projector(data.angles, shape[0], shape[2])
         spectrum = Spectrum.fit(rays, images)
         learned = replace(self, shape=shape, spacing=data.spacing, spectrum=spectrum)
-        return Problem.of(
-            learned, data, model.tomogram, learned._energy(spectrum), rays, images, spectrum.noise
-        )
+        return Problem.of(learned, data, model.tomogram, learned._energy(spectrum), rays, images, spectrum.noise)
 
     def _energy(self, spectrum: Spectrum) -> model.Energy | None:
         if self.energy is not None:
@@ -158,9 +150,7 @@ class Tomography(Scenario):
         family = {f"draw_{n}": each for n, each in enumerate(posterior.pooled("volume", _FAMILY), 1)}
         return {"mean": mean, "sd": sd, **family} if len(family) > 1 else {"mean": mean}
 
-    def slices(
-        self, posterior: Posterior, data: TiltSeries | None = None
-    ) -> dict[str, dict[str, np.ndarray]]:
+    def slices(self, posterior: Posterior, data: TiltSeries | None = None) -> dict[str, dict[str, np.ndarray]]:
         """The three central planes of the `mean`, the `sd`, a `draw`, and the `truth` if `data` knows it."""
         found = self.volumes(posterior)
         shown = {"mean": found["mean"], "sd": found.get("sd"), "draw": found.get("draw_1")}
@@ -197,9 +187,7 @@ class Tomography(Scenario):
 
     def _rays(self, data: TiltSeries) -> Tensor:
         if data.images.shape[1:] != self.shape[1:]:
-            raise InputError(
-                f"These images are {data.images.shape[1:]}, but the fit's were {self.shape[1:]}."
-            )
+            raise InputError(f"These images are {data.images.shape[1:]}, but the fit's were {self.shape[1:]}.")
         return projector(data.angles, self.shape[0], self.shape[2])
 
     def _predictive(self, posterior: Posterior, data: TiltSeries) -> list[Gaussians]:

@@ -29,9 +29,7 @@ def tilt_series(
     depth, _, width = density.shape
     margin = int(np.ceil((np.hypot(depth, width) - depth) / 2)) + 1
     padded = np.pad(density, [(margin, margin), (0, 0), (0, 0)])
-    clean = np.stack(
-        [rotate(padded, angle, (0, 2), reshape=False, mode="grid-constant").sum(0) for angle in angles]
-    )
+    clean = np.stack([rotate(padded, angle, (0, 2), reshape=False, mode="grid-constant").sum(0) for angle in angles])
     noise = np.random.default_rng(seed).normal(0, np.sqrt(clean.var() / snr), clean.shape)
     return TiltSeries(clean + noise, np.asarray(angles, float), spacing, density)
 

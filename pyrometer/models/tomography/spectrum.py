@@ -54,9 +54,7 @@ class Spectrum:
 
         bounds = [(-30, 5), (2 * np.log(1 / max(height, width)), 2), _POWERS, (np.log(_QUIETEST), 1), (-3, 3)]
         starts = ([np.log(0.1**power / length.mean()), -2, power, -0.5, 0] for power in _POWERS)
-        found = (
-            minimize(misfit, start, bounds=bounds, options={"ftol": 1e-12, "gtol": 1e-8}) for start in starts
-        )
+        found = (minimize(misfit, start, bounds=bounds, options={"ftol": 1e-12, "gtol": 1e-8}) for start in starts)
         scale, knee, power, noise, stretch = min(found, key=lambda result: result.fun).x
         rough = cls(
             float(unit * np.exp(scale)),
@@ -74,9 +72,7 @@ class Spectrum:
         There, the mean's energy is half the number of waves that the data settle (MacKay 1992).
         """
         shape, spectrum = (rays.shape[1] // images.shape[2], *images.shape[1:]), self
-        probe = torch.randn(
-            images.shape, dtype=images.dtype, generator=torch.Generator().manual_seed(0)
-        ).sign()
+        probe = torch.randn(images.shape, dtype=images.dtype, generator=torch.Generator().manual_seed(0)).sign()
         for _ in range(_REFINEMENTS):
             posterior = GaussianPosterior(spectrum.sd(shape), rays, self.noise)
             mean, echo = (posterior.solve(posterior.pull(each)) for each in (images, self.noise * probe))

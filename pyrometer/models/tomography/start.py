@@ -27,6 +27,7 @@ from pyrometer.models.tomography.linear import GaussianPosterior
 from pyrometer.models.tomography.model import Smooth
 
 _PROBES = 12
+_LONG = 16  # waves along z and x
 _ITERATIONS = 300
 _EXACT_DRAWS, _EXACT_VALUES = 1000, 10_000_000
 Slope = Callable[[Tensor], tuple[float, Tensor]]
@@ -34,15 +35,28 @@ Slope = Callable[[Tensor], tuple[float, Tensor]]
 
 @dataclass(frozen=True)
 class Waves:
-    """A metric for flat volumes: x = C' diag(scale) u, for the cosine transform C."""
+    """A metric for flat volumes: x = C' diag(scale) B u, for the cosine transform C.
+
+    B mixes the longest waves in z and x by the symmetric `blocks`, one for each frequency in y.
+    """
 
     scale: Tensor
+    blocks: Tensor | None = None
 
     def forward(self, u: Tensor) -> Tensor:
-        return from_waves(self.scale.to(u) * u.unflatten(-1, self.scale.shape)).flatten(-3)
+        return from_waves(self.scale.to(u) * self._mixed(u.unflatten(-1, self.scale.shape))).flatten(-3)
 
     def pull(self, gradient: Tensor) -> Tensor:
-        return (self.scale.to(gradient) * to_waves(gradient.unflatten(-1, self.scale.shape))).flatten(-3)
+        waves = to_waves(gradient.unflatten(-1, self.scale.shape))
+        return self._mixed(self.scale.to(gradient) * waves).flatten(-3)
+
+    def _mixed(self, waves: Tensor) -> Tensor:
+        if self.blocks is None:
+            return waves
+        mixed = waves.clone()
+        long = mixed[:, :_LONG, :, :_LONG].movedim(2, 0)  # a view, as (y, chain, z, x)
+        long.copy_((long.flatten(2) @ self.blocks.to(waves)).reshape(long.shape))
+        return mixed
 
 
 @dataclass(frozen=True)
@@ -71,9 +85,7 @@ class Started:
             return replace(_exact(problem, mode.reshape(shape), method.draws, context), method=method)
         waves, init = _measured(slope, mode, rough), {"volume": mode.reshape(shape)}
         if isinstance(method, SVI):
-            sd = method.init_scale or float(
-                waves.scale.pow(-2).mean() ** -0.5
-            )  # a voxel's, given all the others
+            sd = method.init_scale or float(waves.scale.pow(-2).mean() ** -0.5)  # a voxel's, given all the others
             started: Method = replace(
                 method,
                 init=method.init or init,
@@ -85,6 +97,7 @@ class Started:
             )
         else:
             assert isinstance(method, SGLD)
+            waves = _coupled(slope, mode, waves) if isinstance(problem.args[0], Smooth) else waves
             started = replace(method, init=method.init or init, metric=method.metric or waves)
         return replace(started.run(problem, context), method=method)
 
@@ -104,16 +117,29 @@ def _measured(slope: Slope, centre: Tensor, waves: Waves) -> Waves:
     """Scales from the gradient's response to random moves of about the posterior's own size."""
     for count in (_PROBES // 3, _PROBES):
         moves = (waves.forward(torch.randn_like(centre).sign()) for _ in range(count))
-        squares = sum(
-            waves.pull(slope(centre - move)[1] - slope(centre + move)[1]).square() for move in moves
-        )
+        squares = sum(waves.pull(slope(centre - move)[1] - slope(centre + move)[1]).square() for move in moves)
         curvature = torch.as_tensor(squares / count).sqrt().reshape(waves.scale.shape) / 2
         if not curvature.isfinite().all():
-            raise InputError(
-                "The prior's gradient is not finite. Look in the energy for a root or a log of 0."
-            )
+            raise InputError("The prior's gradient is not finite. Look in the energy for a root or a log of 0.")
         waves = Waves(waves.scale / curvature.clamp(min=1e-2).sqrt())
     return waves
+
+
+def _coupled(slope: Slope, centre: Tensor, waves: Waves) -> Waves:
+    """With the longest waves' exact correlations, without which corners that few rays cross would mix slowly.
+
+    Under the Gaussian prior each frequency in y stands alone, so one move probes them all.
+    """
+    shape, level = waves.scale.shape, slope(centre)[1]
+    sides, columns = (min(shape[0], _LONG), min(shape[2], _LONG)), []
+    for z, x in np.ndindex(*sides):
+        move = torch.zeros_like(waves.scale)
+        move[z, :, x] = 1
+        response = waves.pull(level - slope(centre + waves.forward(move.flatten()))[1])
+        columns.append(response.reshape(shape)[:_LONG, :, :_LONG].transpose(0, 1).flatten(1))
+    curvatures, axes = torch.linalg.eigh(torch.stack(columns, -1))
+    blocks = axes * curvatures.clamp(min=1e-6).rsqrt()[:, None] @ axes.mT
+    return Waves(waves.scale, blocks.float())
 
 
 def _mode(slope: Slope, waves: Waves) -> tuple[Tensor, bool]:
