@@ -23,9 +23,9 @@ def main():
     parser.add_argument("--models", nargs="+", default=cases.NAMES, choices=cases.NAMES)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--cap", type=float, default=300, help="seconds for a NUTS run")
-    parser.add_argument("--pyro-cap", type=float, default=15, help="seconds for Pyro's NUTS")
+    parser.add_argument("--pyro-cap", type=float, default=12, help="seconds for Pyro's NUTS")
     parser.add_argument(
-        "--vi-cap", type=float, default=10, help="seconds at which a VI run counts if it falls short"
+        "--vi-cap", type=float, default=5, help="seconds at which a VI run counts if it falls short"
     )
     parser.add_argument(
         "--folder", type=Path, help="keeps the caches and rows.jsonl, which later runs add to"

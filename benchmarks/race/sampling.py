@@ -59,7 +59,7 @@ def _timed(cache, entrant, name, given, seed, truth, cap):
             heat(cache, system, "nuts", (name, given, variant, draws, seed), cap), (cap, (None, 0), 0)
         )
         if found is None:
-            return {"seconds": seconds, "fault": f"over {cap:.0f} s" if seconds >= cap else "failed"}
+            return {"seconds": seconds, "fault": f"over {cap:.0f} s" if seconds >= cap else "no draws"}
         table = mixing(found)
         ess = float(table[["ess_bulk", "ess_tail"]].min().min())
         row = {"seconds": seconds, "ess": ess, "r_hat": float(table.r_hat.max())}
