@@ -135,7 +135,7 @@ def _problem(
     )
     options = _add_options(parser, scenario_class(name)) if name else {}
     args = parser.parse_intermixed_args(words)
-    _check_output(getattr(args, output), args.data, getattr(args, "test", None))
+    _check_output(getattr(args, output), *(getattr(args, each, None) for each in ("data", "test", "angles", "density")))
     given = {
         option: finish(getattr(args, option)) for option, finish in options.items() if hasattr(args, option)
     }

@@ -48,7 +48,7 @@ def tabulate(rows: Iterator[Row], mark: Mark | None, *, ragged: bool = False) ->
     used = {i: text for i, text in enumerate(texts) if names[i] or pc.any(pc.not_equal(text, "")).as_py()}
     labels = [names[i] or f"column {i + 1}" for i in used]
     check_names(labels)
-    _refuse_totals(texts[min(used)])
+    _refuse_totals(texts)
     table = pd.DataFrame(_typed(dict(zip(labels, used.values(), strict=True)), mark))
     if 0 in used and not names[0]:  # row labels, as pandas and R write them
         return table.set_index(labels[0]).rename_axis(None)
@@ -89,7 +89,8 @@ def _columns(rows: Iterator[Row], width: int, fewest: int) -> list[pa.ChunkedArr
     return [pa.chunked_array(parts) for parts in zip(*chunks, strict=True)]
 
 
-def _refuse_totals(first: pa.ChunkedArray) -> None:
+def _refuse_totals(texts: list[pa.ChunkedArray]) -> None:
+    first = next((text for text in texts if text[-1].as_py()), texts[0])
     last = first[-1].as_py()
     if len(first) > 2 and _TOTAL.fullmatch(last) and pc.index(first, last).as_py() == len(first) - 1:
         raise InputError(f"its last row starts with {last!r}, so it is a row of totals. Remove it.")
@@ -124,8 +125,8 @@ def _numbers(name: str, distinct: pa.Array, mark: Mark | None, usual: Mark | Non
         numbers = pc.cast(pc.if_else(pc.equal(distinct, ""), "nan", distinct), pa.float64()).to_numpy()
     else:
         cells = distinct.to_pylist()
-        if any(map(str.isalpha, cells)) and all(cell.isdigit() or is_blank(cell) for cell in cells):
-            return None  # "None" or "NA" beside codes may be one of them
+        if (words := [cell for cell in cells if cell and not cell.isdigit()]) and all(map(is_blank, words)):
+            return None  # "None", "N/A" or "?", alone or beside codes, may be a category
         if all(parse_number(cells[0], each) is None for each in (".", ",")):
             return None
         mark = mark or shown_mark(cells) or usual

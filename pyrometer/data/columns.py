@@ -6,7 +6,7 @@ row and the value: `as_numbers(column(table, "Sale price"))`.
 
 import re
 import unicodedata
-from collections.abc import Hashable, Iterable
+from collections.abc import Container, Hashable, Iterable, Sequence
 from functools import lru_cache
 from typing import Any, Literal
 
@@ -18,6 +18,9 @@ from pyrometer.errors import InputError, unknown
 
 Kind = Literal["number", "date", "yes_no", "category", "empty"]
 DAY = 86_400  # seconds
+_JUDGED = 2000  # cells from which a column's kind is told
+_RESPELLED = 200  # levels among which a number's spelling is looked for
+_ID_NAME = re.compile(r"(?i:(^|[ _.])id$|^index$)|[a-z]I[dD]$|^Unnamed: 0")
 
 _YES = ("yes", "y", "true", "t", "ja", "oui", "si", "sí", "wahr", "vrai", "是")
 _NO = ("no", "n", "false", "f", "nein", "non", "falsch", "faux", "否")
@@ -39,6 +42,8 @@ def loose(name: Hashable) -> str:
 
 def find_column(table: pd.DataFrame, name: Hashable) -> Any:
     """The label of the column called `name`, exactly or else but for case, spaces and separators."""
+    if not isinstance(name, Hashable):
+        raise InputError(f"Give one column's name here, not {name!r}.")
     if name in table.columns:
         return name
     found = [label for label in table.columns if loose(label) == loose(name)]
@@ -51,11 +56,14 @@ def find_column(table: pd.DataFrame, name: Hashable) -> Any:
 
 def names(option: str | Iterable[str] | None) -> tuple[str, ...]:
     """An option that lists columns, where one bare name is a list of one."""
-    return () if option is None else (option,) if isinstance(option, str) else tuple(option)
+    if option is None:
+        return ()
+    return (option,) if isinstance(option, str) or not isinstance(option, Iterable) else tuple(option)
 
 
 def has_column(table: pd.DataFrame, name: Hashable) -> bool:
-    return name in table.columns or any(loose(label) == loose(name) for label in table.columns)
+    exact = isinstance(name, Hashable) and name in table.columns
+    return exact or any(loose(label) == loose(str(name)) for label in table.columns)
 
 
 def column(table: pd.DataFrame, name: Hashable) -> pd.Series:
@@ -114,6 +122,37 @@ def id_codes(values: pd.Series) -> tuple[np.ndarray, np.ndarray]:
     return codes, np.array(texts, object)
 
 
+def respelled(values: pd.Series, names: np.ndarray, levels: Sequence[str], known: Container[str]) -> np.ndarray:
+    """The `names` of `id_codes`, as the sorted `levels` spell them. `known` holds the levels, for look-up.
+
+    A column typed as numbers has lost its spelling. So where 7 is no level, it stands for 007 or 7.0 or $7.
+    """
+    if values.dtype.kind not in "iuf" or all(name in known for name in names[:-1]):
+        return names
+    first = levels[:_RESPELLED]
+    widths = sorted({len(level) for level in first if is_padded(level)})
+    numbers = {level: parse_number(level) for level in first if level and not level.isdigit()}
+    spellings = {_text(number): level for level, number in numbers.items() if number is not None}
+    if not widths and not spellings:
+        return names
+
+    def spelled(name: str) -> str:
+        padded = (each for each in map(name.zfill, widths) if each in known)
+        return name if not name or name in known else next(padded, spellings.get(name, name))
+
+    return np.array([spelled(name) for name in names], object)
+
+
+def is_padded(text: str) -> bool:
+    """Whether text is digits with a leading zero, and so a code."""
+    return len(text) > 1 and text.startswith("0") and text.isdigit()
+
+
+def is_named_as_id(name: Hashable) -> bool:
+    """Whether a column is called as ids are, or as pandas calls its row labels."""
+    return bool(_ID_NAME.search(str(name).strip()))
+
+
 def as_dates(values: pd.Series, *, empty: bool = False, day_first: bool | None = None) -> np.ndarray:
     """Days since 1970, in UTC. `day_first` settles 01/02/2024 where no other date in the column does."""
     if values.dtype.kind == "M":
@@ -149,10 +188,16 @@ def as_times(values: pd.Series) -> np.ndarray:
 
 
 def kind_of(values: pd.Series) -> Kind:
-    """What most of a column's cells hold, so that one bad cell is an error and not a change of kind."""
+    """What most of a column's cells hold, so that one bad cell is an error and not a change of kind.
+
+    Whole numbers named as ids are categories: as numbers, they would give away the order of a sorted table.
+    """
     if values.isna().all():
         return "empty"
     if isinstance(values.dtype, pd.CategoricalDtype):
+        return "category"
+    numbered = values.dtype.kind in "iuf" and is_named_as_id(values.name)
+    if numbered and all(float(each).is_integer() for each in values.dropna().unique()):
         return "category"
     if values.dtype.kind in "biufmM":
         return "yes_no" if values.dtype.kind == "b" else "date" if values.dtype.kind == "M" else "number"
@@ -160,13 +205,19 @@ def kind_of(values: pd.Series) -> Kind:
     counts = np.bincount(codes % len(texts), minlength=len(texts))
     if not any(text for text, count in zip(texts, counts, strict=True) if count):
         return "empty"
-    common = [i for i in np.argsort(-counts, kind="stable")[:2000] if not is_blank(texts[i])]
-    texts, counts = [texts[i] for i in common], counts[common]
+    judged = np.flatnonzero([not is_blank(text) for text in texts])
+    counts = counts[judged]
+    if len(judged) > _JUDGED:  # evenly over the rows, so that one common word cannot outvote many rare numbers
+        rows = np.linspace(1, counts.sum(), _JUDGED)
+        places, counts = np.unique(np.searchsorted(counts.cumsum(), rows), return_counts=True)
+        judged = judged[places]
+    texts = [texts[i] for i in judged]
     if {_ANSWERS.get(text.casefold()) for text in texts} == {0.0, 1.0} and not all(map(str.isdigit, texts)):
         return "yes_no"
     numbers = [number is not None for number in _parse_numbers(texts)]
     if counts[numbers].sum() > counts.sum() / 2:
-        return "category" if any(re.fullmatch(r"0\d+", text) for text in texts) else "number"
+        ids = is_named_as_id(values.name) and not any("." in text or "," in text for text in texts)
+        return "category" if ids or any(map(is_padded, texts)) else "number"
     dates = [bool(_DATE.match(_respell_date(text))) for text in texts]
     return "date" if counts[dates].sum() > counts.sum() / 2 else "category"
 

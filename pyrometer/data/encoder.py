@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -14,6 +13,7 @@ import pandas as pd
 
 from pyrometer.data import columns
 from pyrometer.data.records import stored
+from pyrometer.errors import InputError
 
 UNSEEN = -1
 _FEW_LEVELS = 200  # up to here levels are words, whose case is noise; beyond they are ids, whose case counts
@@ -71,12 +71,12 @@ class Category:
 
     def read(self, table: pd.DataFrame) -> np.ndarray:
         """Each row's position among the levels, or `UNSEEN`."""
-        codes, names = columns.id_codes(columns.column(table, self.name))
+        codes, names = self._names(table)
         return self._find(names)[codes]
 
     def grow(self, table: pd.DataFrame) -> tuple[Category, np.ndarray]:
         """This category with the table's new levels after its own, and each row's position."""
-        codes, names = columns.id_codes(columns.column(table, self.name))
+        codes, names = self._names(table)
         found = self._find(names)
         new = found == UNSEEN
         new[-1] &= (codes == -1).any()
@@ -94,6 +94,10 @@ class Category:
 
     def original(self, codes: np.ndarray) -> pd.Index:
         return pd.Index([self.levels[code] for code in codes], name=self.name)
+
+    def _names(self, table: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
+        codes, names = columns.id_codes(cells := columns.column(table, self.name))
+        return codes, columns.respelled(cells, names, self.levels, self._positions)
 
     def _find(self, names: np.ndarray) -> np.ndarray:
         position = self._positions.get
@@ -155,8 +159,6 @@ class Encoder:
                 remarks |= {name: remark} if remark else {}
             elif number := _standardised(name, kind, table):
                 numbers.append(number)
-                if re.search(r"(?i:(^|[ _.])id$)|[a-z]I[dD]$", name):
-                    remarks[name] = "is used as a number. If it only names the rows, ignore it"
             else:
                 remarks[name] = "is left out: it is the same in every row"
         return cls(tuple(numbers), tuple(categories), remarks)
@@ -192,19 +194,24 @@ def _category(name: str, table: pd.DataFrame, declared: bool, ids: bool) -> tupl
     if not declared and count == 1:
         return None, "is left out: it is the same in every row"
     if not declared and count > max(_MOSTLY_DISTINCT * len(table), 20):
-        return None, "is left out: nearly every row has its own text, as with an id"
+        return None, "is left out: nearly every row has its own value, as with an id"
     if not ids and count <= _FEW_LEVELS:
         category, _ = Category(name, words=True).grow(table)
     if len(category.levels) < count:
         return category, "has names that differ only in case or a full stop, which count as one"
-    padded = not declared and any(re.fullmatch(r"0\d+", level) for level in category.levels)
+    if not declared and columns.is_named_as_id(name):
+        return category, "is read as categories, since it is named as an id"
+    padded = not declared and any(map(columns.is_padded, category.levels))
     return category, "is read as categories, since some of its numbers start with 0" if padded else ""
 
 
 def _standardised(name: str, kind: str, table: pd.DataFrame) -> Number | None:
     day_first = columns.date_order(columns.column(table, name)) if kind == "date" else None
     number = Number(name, kind, day_first=day_first)
-    values = number.read(table)
+    try:
+        values = number.read(table)
+    except InputError as error:
+        raise InputError(f"{error} If the column holds categories, name it in categorical=.") from None
     filled = values[~np.isnan(values)]
     gaps = len(filled) < len(values)
     number = replace(number, span=(float(filled.min()), float(filled.max())))

@@ -49,6 +49,8 @@ def _read_files(path: Path, masks: str | None) -> list[Picture]:
     files = _listed(inside.get("images", path)) if path.is_dir() else {path.stem: path}
     folder = Path(masks).expanduser() if masks else next((inside[n] for n in _MASK_FOLDERS if n in inside), None)
     found = {stem.lower(): file for stem, file in _listed(folder).items()} if folder else {}
+    if any(file.resolve() == found[stem.lower()].resolve() for stem, file in files.items() if stem.lower() in found):
+        raise InputError(f"{folder} holds the images, so each would be its own mask. Give the masks their own folder.")
     pictures, pixels = [], 0
     for stem, file in files.items():
         mask = next(filter(None, (found.get(stem.lower() + ending) for ending in _MASK_ENDINGS)), None)

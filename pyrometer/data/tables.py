@@ -27,6 +27,7 @@ from pyrometer.errors import InputError
 Source: TypeAlias = pd.DataFrame | str | os.PathLike[str]
 MOST_BYTES = 2**30  # of a text file or a workbook, once unpacked
 MOST_PARQUET_BYTES = 2**32
+MOST_SHEET_ROWS = 2**20 - 1  # Excel's own limit, less the header
 PARQUET = (".parquet", ".pq")
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "cp1252", "gb18030")
 _DAMAGED = (
@@ -72,6 +73,8 @@ def write_table(table: pd.DataFrame, path: str | os.PathLike[str] | TextIO) -> N
         _inert_table(table).to_csv(path, index=False, lineterminator="\n")
         return
     suffixes = [suffix.lower() for suffix in Path(path).suffixes] or [""]
+    if suffixes[-1] == ".xlsx" and len(table) > MOST_SHEET_ROWS:
+        raise InputError(f"Cannot write {path}: {len(table):,} rows are too many for Excel. Write .csv or .parquet.")
     with atomic(path) as temporary:
         if suffixes[-1] in PARQUET:
             try:

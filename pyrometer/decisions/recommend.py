@@ -6,9 +6,10 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 
-from pyrometer.data.columns import as_ids
+from pyrometer.data.columns import as_ids, respelled
 from pyrometer.errors import InputError, Unsupported, unknown
 from pyrometer.inference.fit import Fit
+from pyrometer.models.recommender.catalogue import Ids
 from pyrometer.models.recommender.scenario import Recommender
 from pyrometer.models.recommender.traits import Traits, affinity, traits_of
 
@@ -45,11 +46,13 @@ def recommend(
         raise InputError(f"exploration must be at least 0, such as 0.5, not {exploration!r}.")
     reach = exploration if strategy == "thompson" else 0
     catalogue, traits = scenario.known, traits_of(fit.posterior)
-    place = catalogue.users.places.get(_ids([user], "user")[0], len(catalogue.users))
+    if pd.api.types.is_list_like(user):
+        raise InputError("recommend takes one user's id. For several users, call it once for each.")
+    place = catalogue.users.places.get(_ids(user, "user", catalogue.users)[0], len(catalogue.users))
     own, seen, random = traits.of_user(catalogue, place), catalogue.seen(place), np.random.default_rng(seed)
     draw = int(random.integers(len(own)))
     allowed = np.full(len(catalogue.items), among is None)
-    listed = [] if among is None else _ids([among] if isinstance(among, str) else among, "among")
+    listed = [] if among is None else _ids(among, "among", catalogue.items)
     allowed[[catalogue.items.places[name] for name in listed if name in catalogue.items.places]] = True
     allowed[seen] = False
     items = _shortlist(traits, own, allowed, k, draw, reach)
@@ -73,8 +76,10 @@ def recommend(
     )
 
 
-def _ids(values: Iterable[object], name: str) -> list[str]:
-    return as_ids(pd.Series(list(values), name=name, dtype=object)).tolist()
+def _ids(values: object, name: str, known: Ids) -> list[str]:
+    listed = list(values) if isinstance(values, Iterable) and not isinstance(values, str) else [values]
+    cells = pd.Series(listed, name=name, dtype=object).infer_objects()
+    return respelled(cells, np.append(as_ids(cells), ""), known.names, known.places)[:-1].tolist()
 
 
 def _shortlist(

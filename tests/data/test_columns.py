@@ -2,7 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from pyrometer.data.columns import as_dates, as_ids, as_numbers, as_yes_no, find_column, kind_of
+from pyrometer.data.columns import as_dates, as_ids, as_numbers, as_yes_no, find_column, kind_of, names
 from pyrometer.data.splits import split_at_random, split_by_time, split_by_unit
 from pyrometer.errors import InputError
 
@@ -18,6 +18,9 @@ def test_names_are_loose_unless_that_is_ambiguous():
         find_column(table, "ab")
     with pytest.raises(InputError, match="Did you mean 'Sale Price'"):
         find_column(table, "Sale Prize")
+    with pytest.raises(InputError, match="one column's name"):
+        find_column(table, ["a_b"])
+    assert [names(option) for option in (None, "a", 3, ["a", 3])] == [(), ("a",), (3,), ("a", 3)]
 
 
 @pytest.mark.parametrize(
@@ -103,3 +106,7 @@ def test_splits_respect_time_units_and_strata():
     assert (test.unit.value_counts() == 2).all() and sorted([*train.index, *test.index]) == list(range(100))
     with pytest.raises(InputError, match="between 0 and 1"):
         split_at_random(table, 20, 0)
+
+
+def test_a_common_word_does_not_outvote_many_rare_numbers():
+    assert kind_of(cells(*["unknown"] * 3000, *map(str, np.arange(20_000) / 7))) == "number"

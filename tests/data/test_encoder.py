@@ -117,3 +117,20 @@ def test_small_units_stay_whole_and_large_ones_are_spread():
     table = pd.DataFrame({"user": np.minimum(np.arange(8000) // 4, 1000)})
     users = [set(part.user) for part in batches.shuffled(table, 2000, "user")]
     assert set.intersection(*users) == {1000} and sum(map(len, users)) == 1000 + len(users)
+
+
+@pytest.mark.parametrize("name", ["ID", "loan_id", "CustomerID", "Unnamed: 0", "index"])
+@pytest.mark.parametrize("dtype", [int, float, str])
+def test_numbered_rows_do_not_give_away_a_sorted_target(name, dtype):
+    encoder = Encoder.learn(pd.DataFrame({name: np.arange(50).astype(dtype), "paid": range(50)}))
+    assert [each.name for each in encoder.numbers] == ["paid"] and not encoder.categories
+
+
+@pytest.mark.parametrize("level", ["02134", "2.0", "1.10", "5%", "N/A", "?", "7", "007"])
+def test_a_level_alone_in_a_file_is_still_itself(tmp_path, level):
+    table = pd.DataFrame({"code": ["02134", "2.0", "1.10", "5%", "N/A", "?", "7", "007", "beta"], "x": 1})
+    category = Encoder.learn(table, categorical=["code"]).categories[0]
+    table[table.code == level].to_csv(tmp_path / "row.csv", index=False)
+    assert category.original(category.read(read_table(tmp_path / "row.csv"))).tolist() == [level]
+    assert category.read(pd.DataFrame({"code": [2134, 8]})).tolist() == [category.levels.index("02134"), UNSEEN]
+    assert category.read(pd.DataFrame({"code": ["2134"]})).tolist() == [UNSEEN]

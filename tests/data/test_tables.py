@@ -98,6 +98,7 @@ def test_a_word_beside_codes_stays_a_level(tmp_path):
         ('a,b\n1,2\n3,"x\n4,y\n', "quotes"),
         ("a;b\n1,234;2\n5,678;3\n", "decimals or thousands"),
         ("a,b\n1,2\n3,4\nTotal,6\n", "totals"),
+        ("id,a,b\n1,x,2\n2,y,4\n,Total,6\n", "totals"),
         ("a,b\n1,x\0y\n", "not text"),
     ],
 )
@@ -147,3 +148,8 @@ def test_a_failed_write_keeps_the_old_file(tmp_path):
     with pytest.raises(InputError, match="Cannot write"):
         write_table(pd.DataFrame({"a": [1, "x"]}), path)
     assert [each.read_text() for each in tmp_path.iterdir()] == ["old"]
+
+
+def test_too_many_rows_for_excel(tmp_path):
+    with pytest.raises(InputError, match="too many for Excel"):
+        write_table(pd.DataFrame({"a": np.zeros(2**20)}), tmp_path / "t.xlsx")

@@ -139,6 +139,14 @@ def test_publishers_files(tmp_path, name, text):
     assert scenario.known.items.names == ["007", "NA"] and scenario.bounds == (3, 4)
 
 
+def test_ids_that_lost_their_zeros_are_found():
+    numbered = TRAIN.assign(user=TRAIN.user.str[1:].astype(int), item=TRAIN["item"].str[1:].astype(int))
+    padded = numbered.assign(**{side: numbered[side].map("{:07}".format) for side in ("user", "item")})
+    fit = run(Recommender(rank=1).encode(padded), Gibbs(draws=10, warmup=5), Context())
+    pd.testing.assert_frame_equal(fit.predict(numbered[:50]), fit.predict(padded[:50]))
+    pd.testing.assert_frame_equal(recommend(fit, 1, seed=0), recommend(fit, "0000001", seed=0))
+
+
 def test_bad_input(fit):
     with pytest.raises(InputError, match="'rating' has 'good' in row 1, which is not a number"):
         fit.update(pd.DataFrame({"user": ["x"], "item": ["y"], "rating": ["good"]}))

@@ -116,7 +116,18 @@ def test_lives_beyond_the_cap_are_censored():
 
 def test_columns_made_from_the_failure_are_left_out():
     leaky = TEST.assign(rul=LIFE.clip(upper=60), soon=LIFE < 20, ends=LIFE + TEST.cycle)
-    assert {"rul", "soon", "ends"} <= set(pmr.scenario("rul", leaky).scenario.learned.sensors.unused)
+    leaky["used"] = (TEST.cycle / leaky.ends).round(2)
+    leaky["stage"] = np.where(LIFE < 20, "critical", "fine")
+    leaky["countdown"] = LIFE + 3 * TEST.unit
+    unused = pmr.scenario("rul", leaky).scenario.learned.sensors.unused
+    assert set(unused) == {"voltage", *leaky.columns.difference(TEST.columns)}
+
+
+def test_a_test_table_must_say_what_the_training_table_said():
+    scenario = pmr.scenario("rul", TEST.assign(remaining_life=LIFE)).scenario
+    assert np.isnan(scenario.outcomes(ONE)).all()
+    with pytest.raises(pmr.InputError, match="Unknown column 'remaining_life'"):
+        scenario.score(None, ONE)
 
 
 def test_the_setting_is_found_wherever_its_column_is():
@@ -146,6 +157,7 @@ def test_last_layer_is_sampled_and_saved(tmp_path, monkeypatch):
         (TEST.assign(failed=TEST.cycle == 9), {"failed": "failed"}, "after its unit has failed"),
         (TEST.assign(left=LIFE - 1), {"target": "left"}, "cannot be negative"),
         (TEST, {"cap": 0}, "cap must be"),
+        (TEST.rename(columns={"cycle": "day"}), {}, "with time="),
     ],
 )
 def test_bad_input(table, options, message):

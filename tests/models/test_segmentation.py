@@ -85,3 +85,11 @@ def test_bad_files(tmp_path):
         spoil()
         with pytest.raises(pmr.InputError, match=message):
             pmr.scenario("segmentation", folder)
+
+
+def test_no_image_is_its_own_mask_and_no_map_overwrites_another(fit, tmp_path):
+    images = saved(TEST[:2], tmp_path) / "images"
+    with pytest.raises(pmr.InputError, match="its own mask"):
+        pmr.scenario("segmentation", images, masks=images)
+    with pytest.raises(pmr.InputError, match="written to one file"):
+        fit.export(tmp_path, {"a/1.png": TEST[0].pixels, "b/1.png": TEST[1].pixels})

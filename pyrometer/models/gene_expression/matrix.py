@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from pyrometer.data.columns import as_ids, as_numbers, column, find_column, kind_of, loose
+from pyrometer.data.columns import as_ids, as_numbers, column, find_column, is_named_as_id, kind_of, loose
 from pyrometer.data.records import stored
 from pyrometer.errors import InputError, unknown
 
@@ -35,9 +35,8 @@ class Matrix:
         for name, dtype in table.dtypes.items():
             if name in skipped:
                 continue
-            kind = (
-                "category" if name in chosen else "number" if dtype.kind in "biuf" else kind_of(table[name])
-            )
+            plain = dtype.kind in "biuf" and not is_named_as_id(name)
+            kind = "category" if name in chosen else "number" if plain else kind_of(table[name])
             if kind == "number":
                 numeric.append(name)
             elif (

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from pyrometer.data.columns import id_codes, refuse
+from pyrometer.data.columns import id_codes, refuse, respelled
 from pyrometer.data.records import stored
 
 
@@ -33,12 +33,12 @@ class Ids:
 
     def find(self, cells: pd.Series) -> np.ndarray:
         """Each cell's place, which for any newcomer is one past the end."""
-        codes, names = _read(cells)
+        codes, names = self._read(cells)
         return np.array([self.places.get(name, len(self)) for name in names])[codes]
 
     def joined(self, cells: pd.Series) -> tuple["Ids", np.ndarray]:
         """These ids with the newcomers among `cells` added, and each cell's place."""
-        codes, names = _read(cells)
+        codes, names = self._read(cells)
         new = sorted({name for name in names[:-1] if name not in self.places})
         ids = (
             Ids(self.names + new, np.append(self.activity, [self.idle] * len(new)), self.idle)
@@ -50,6 +50,11 @@ class Ids:
     @cached_property
     def places(self) -> dict[str, int]:
         return {name: place for place, name in enumerate(self.names)}
+
+    def _read(self, cells: pd.Series) -> tuple[np.ndarray, np.ndarray]:
+        codes, names = id_codes(cells)
+        refuse(cells, (names == "")[codes], "where an id is needed", "Fill it in or remove the row.")
+        return codes, respelled(cells, names, self.names, self.places)
 
 
 @stored("recommender_catalogue")
@@ -77,9 +82,3 @@ class Catalogue:
     def pairs(self) -> tuple[np.ndarray, np.ndarray]:
         """The user and the item of every rating."""
         return np.repeat(np.arange(len(self.users)), np.diff(self.starts)), self.rated
-
-
-def _read(cells: pd.Series) -> tuple[np.ndarray, np.ndarray]:
-    codes, names = id_codes(cells)
-    refuse(cells, (names == "")[codes], "where an id is needed", "Fill it in or remove the row.")
-    return codes, names

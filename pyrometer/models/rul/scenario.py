@@ -20,7 +20,7 @@ from pyrometer.data.splits import Split, split_by_unit
 from pyrometer.data.tables import read_table
 from pyrometer.diagnostics import scores
 from pyrometer.diagnostics.findings import Diagnostics
-from pyrometer.errors import InputError
+from pyrometer.errors import InputError, unknown
 from pyrometer.inference.method import Context, Method
 from pyrometer.inference.posterior import Posterior, Sites
 from pyrometer.inference.problem import Problem
@@ -110,6 +110,9 @@ class RemainingLife(Scenario):
         return self.encode(table.assign(**{self.target: life}) if self.target else table)
 
     def encode(self, data: pd.DataFrame) -> Problem:
+        for option, name in (("unit", self.unit), ("time", self.time)):
+            if not has_column(data, name):
+                raise InputError(f"Name the {option}'s column with {option}=. {unknown('column', name, data.columns)}")
         fleet = self.fleet(data)
         lives = self._lives(data, fleet)
         if fleet.units < FEWEST_UNITS or not lives.failed.any():
@@ -117,11 +120,13 @@ class RemainingLife(Scenario):
                 f"It takes at least {FEWEST_UNITS} units and one failure, and column {self.unit!r} "
                 f"has {fleet.units} units, of which {len(set(fleet.unit[lives.failed]))} fail."
             )
-        roles = list(filter(None, [self.unit, self.time, *self._outcome_columns(data), *names(self.ignore)]))
+        target, failed = self._outcome_columns(data)
+        roles = list(filter(None, [self.unit, self.time, target, failed, *names(self.ignore)]))
         exact = np.where(lives.ends, lives.left, np.nan)
         sensors = Sensors.learn(data, fleet, exact, roles, names(self.categorical))
         encoding = Encoding.learn(data, fleet, sensors, lives.bound, self.window)
-        learned = replace(self, encoding=encoding, encoder=None)
+        # Kept by name, so that a test table without them is refused, and not scored as if every unit had failed.
+        learned = replace(self, target=target, failed=failed, encoding=encoding, encoder=None)
         return learned._last_layer(data) if self.last_layer else learned._problem(data)
 
     def _problem(self, data: pd.DataFrame, batch: int | None = None) -> Problem:

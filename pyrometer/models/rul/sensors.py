@@ -13,6 +13,9 @@ from pyrometer.errors import InputError
 from pyrometer.models.rul.fleet import Fleet
 
 _MOST_LEVELS = 30
+_FEWEST_ROWS = 20  # from which a likeness is no accident
+_ROUNDING = 0.00501  # of a share written to two places
+_FORETELLS = "it is made from the time of failure, which is not known beforehand"
 
 
 @stored("rul.sensors")
@@ -44,15 +47,18 @@ class Sensors:
             elif kind == "date":
                 unused[name] = "it holds dates"
             elif kind == "category":
-                found = sorted(set(as_ids(cells, empty=True)) - {""})
+                ids = as_ids(cells, empty=True)
+                found = sorted(set(ids) - {""})
                 if len(found) > _MOST_LEVELS:
-                    unused[name] = f"it is text with more than {_MOST_LEVELS} levels"
+                    unused[name] = f"it is text or ids with more than {_MOST_LEVELS} levels"
+                elif _follows(pd.factorize(ids)[0][fleet.order], life, fleet):
+                    unused[name] = _FORETELLS
                 else:
                     levels[name] = found
             else:
                 values = (as_yes_no if kind == "yes_no" else as_numbers)(cells, empty=True)
                 if _foretells(values[fleet.order], life, fleet):
-                    unused[name] = "it is made from the time of failure, which is not known beforehand"
+                    unused[name] = _FORETELLS
                 else:
                     (answers if kind == "yes_no" else numbers).append(name)
         if not (numbers or answers or levels):
@@ -75,12 +81,34 @@ class Sensors:
 
 
 def _foretells(values: np.ndarray, life: np.ndarray, fleet: Fleet) -> bool:
-    """Whether a column is the remaining life (perhaps capped, or in classes), or the time of failure."""
+    """Whether a column is made from the remaining life, the time of failure, or the share of life used."""
+    if _follows(values, life, fleet) or _counts_down(values, fleet):
+        return True
     known = np.isfinite(values + life)
-    values, life, time = values[known], life[known], fleet.time[known]
-    if len(np.unique(life)) == len(life) or not np.ptp(values):
-        return len(life) > 20 and bool(np.ptp(values)) and np.allclose(values, life)
-    by_life = np.argsort(life, kind="stable")
-    tied = np.diff(life[by_life]) == 0
-    follows_life = tied.sum() > 20 and not np.diff(values[by_life])[tied].any() and np.ptp(life + time) > 0
-    return bool(follows_life or np.allclose(values, life) or np.allclose(values, life + time, rtol=1e-9))
+    if known.sum() <= _FEWEST_ROWS or not np.ptp(values[known]):
+        return False
+    values, life, time, start = values[known], life[known], fleet.time[known], fleet.time[fleet.first][known]
+    made = np.allclose(values, life)
+    for age in (time, time - start):
+        whole = age + life
+        used = np.divide(age, whole, out=np.ones(len(age)), where=whole != 0)
+        shares = (np.abs(values / unit - share).max() < _ROUNDING for share in (used, 1 - used) for unit in (1, 100))
+        made |= np.ptp(whole) > 0 and (np.allclose(values, whole, rtol=1e-9) or any(shares))
+    return bool(made)
+
+
+def _follows(values: np.ndarray, life: np.ndarray, fleet: Fleet) -> bool:
+    """Whether rows of equal life always have equal values, as when the life is capped or put in classes."""
+    known = np.flatnonzero(np.isfinite(values + life))
+    rows = known[np.argsort(life[known], kind="stable")]
+    tied = np.diff(life[rows]) == 0
+    if tied.sum() <= _FEWEST_ROWS or not np.ptp(values[rows]):
+        return False
+    return bool(np.ptp((life + fleet.time)[rows]) and not np.diff(values[rows])[tied].any())
+
+
+def _counts_down(values: np.ndarray, fleet: Fleet) -> bool:
+    """Whether a column falls as time rises, as a remaining life does that runs past the unit's last row."""
+    pairs = fleet.follows[1:] & np.isfinite(np.diff(values))
+    falls, rises = -np.diff(values)[pairs], np.diff(fleet.time)[pairs]
+    return len(falls) > _FEWEST_ROWS and np.allclose(falls, rises, rtol=1e-4, atol=0)

@@ -136,8 +136,12 @@ class Segmentation(Scenario):
     def export(self, posterior: Posterior, data: Pictures | None, folder: Path) -> list[Path]:
         if data is None:
             raise InputError("A fit keeps no images. Give those to segment as well.")
+        stems: dict[str, Picture] = {}
+        for each in data:
+            if (other := stems.setdefault(Path(each.name).stem, each)) is not each:
+                raise InputError(f"The maps of {other.name} and {each.name} would be written to one file. Rename one.")
         made = make_folder(folder)
-        return [path for each in data for path in self._maps(posterior, each).write(made, Path(each.name).stem)]
+        return [path for stem, each in stems.items() for path in self._maps(posterior, each).write(made, stem)]
 
     def identified(self, draws: Sites) -> Sites:
         """Channels permute, and only the last bias keeps its meaning."""
