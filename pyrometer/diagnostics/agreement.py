@@ -11,6 +11,14 @@ from pyrometer.diagnostics.findings import Diagnostics, check
 Sites = Mapping[str, np.ndarray]
 _LEVELS = (np.arange(50) + 0.5) / 50
 _MOST_VARIATION = 0.08  # mean total variation over a discrete site
+_ADVICE = {
+    **dict.fromkeys(("normal", "low_rank", "AutoNormal", "AutoDiagonalNormal"), "Try full_rank, then flow, or nuts."),
+    "mixture": "Try flow or nuts.",
+    "flow": "Try mixture or nuts.",
+    "gumbel": "Try nuts or gibbs.",
+    "sgld": "Try a smaller step, or nuts.",
+    **dict.fromkeys(("nuts", "gibbs", "metropolis"), "Take more draws, and look for separate modes."),
+}
 
 
 def agreement(draws: Sites, reference: Sites, weights: np.ndarray | None = None) -> pd.DataFrame:
@@ -63,8 +71,9 @@ def _discrete(own: np.ndarray, other: np.ndarray, share: np.ndarray) -> dict[str
     return {"distance": 1 - np.asarray(overlap)}
 
 
-def review_agreement(table: pd.DataFrame, source: str, tolerance: float, ess: float) -> Diagnostics:
-    """Hold an `agreement` table to `tolerance`, plus a bounded allowance for the reference's own noise."""
+def review_agreement(table: pd.DataFrame, source: str, tolerance: float, ess: float, method: str = "") -> Diagnostics:
+    """Hold `method`'s `agreement` table to `tolerance`, plus a bounded allowance for the reference's own noise."""
+    advice = _ADVICE.get(method, "Try flow, mixture or nuts.")
     if table.empty:
         return check(False, f"It shares no quantity with {source}, so it could not be checked.")
     discrete = table.discrete.astype(bool)
@@ -87,20 +96,19 @@ def review_agreement(table: pd.DataFrame, source: str, tolerance: float, ess: fl
     narrow, wide = table.sd_ratio.idxmin(), excess.idxmax()
     found += check(
         table.mean_error.max() <= shift,
-        f"Its means are off: {table.mean_error.idxmax()} by {table.mean_error.max():.2f} sd, against {source}. "
-        "Try flow, mixture or nuts.",
+        f"Its means are off: {table.mean_error.idxmax()} by {table.mean_error.max():.2f} sd, against {source}. {advice}",
     )
     found += check(
         excess.min() >= -1,
         f"Its sds are too small: {(excess < -1).sum()} of {len(table)} are too narrow, and {narrow} "
-        f"has {table.sd_ratio.min():.2f} of its sd under {source}. Try a richer guide (full_rank, then flow), or nuts.",
+        f"has {table.sd_ratio.min():.2f} of its sd under {source}. {advice}",
     )
     found += check(
         excess.max() <= 1,
-        f"Its sds are too large: {wide} has {table.sd_ratio[wide]:.2f} times its sd under {source}. Try flow or nuts.",
+        f"Its sds are too large: {wide} has {table.sd_ratio[wide]:.2f} times its sd under {source}. {advice}",
     )
     return found + check(
         not found.ok or table.distance.max() <= shift + tolerance / 3,
         f"Its moments agree with {source}, but the shape of {table.distance.idxmax()} does not (Wasserstein distance "
-        f"{table.distance.max():.2f} sd). Try mixture, flow or nuts.",
+        f"{table.distance.max():.2f} sd). {advice}",
     )

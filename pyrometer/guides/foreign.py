@@ -7,6 +7,7 @@ import torch
 from pyro import poutine
 from pyro.distributions import Delta
 from pyro.infer.autoguide import AutoGuide
+from pyro.poutine.guide import GuideMessenger
 from torch import Tensor
 
 from pyrometer.errors import InputError, Unsupported
@@ -69,6 +70,9 @@ class Foreign(Guide):
 
     def _trace(self, batches: Mapping[str, Tensor]) -> Any:
         with rows(batches):
+            if isinstance(self.given[0], GuideMessenger):  # it runs the model too, observations and all
+                self.space.run(self.given[0])
+                return self.given[0].get_traces()[1]
             return self.space.run(poutine.trace(self.given[0]).get_trace)
 
     def _placed(self, trace: Any) -> Placed:

@@ -8,13 +8,22 @@ from typing import TYPE_CHECKING, Any
 import torch
 from pyro import poutine
 from pyro.poutine.messenger import Messenger
+from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
+from pyrometer.errors import Unsupported
 from pyrometer.guides.joint import Site
 from pyrometer.guides.supports import to_support, unwrapped
 
 if TYPE_CHECKING:
     from pyrometer.guides.space import Space
+
+
+def comes_and_goes(name: str) -> Unsupported:
+    return Unsupported(
+        f"The site {name!r} exists for some values of the latents and not for others, which "
+        "no method serves. Sample it always, and switch it off with pyro.poutine.mask."
+    )
 
 
 class Placed(Messenger):
@@ -54,6 +63,9 @@ class Placed(Messenger):
             for frame in site["cond_indep_stack"]:
                 if frame.vectorized and 0 < frame.size < frame.full_size:
                     site["value"] = _subsampled(site["value"], frame, site["fn"].event_dim)
+        known = name in self.space.discrete or name in self.space.found.deterministic
+        if site["value"] is None and not known and not site_is_subsample(site):
+            raise comes_and_goes(name)
 
     def _recentred(self, fn: Any, free: Tensor, weight: Tensor) -> Tensor:
         joint = isinstance(fn, torch.distributions.MultivariateNormal)

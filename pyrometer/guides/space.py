@@ -7,7 +7,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from pyro import poutine
-from pyro.infer import infer_discrete
 from pyro.poutine.messenger import Messenger
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
@@ -127,15 +126,9 @@ class Space:
         """`values`, with the `wanted` deterministic sites, and the missing discrete ones drawn given the rest."""
         values, missing = dict(values), [name for name in self.discrete if name not in values]
         if missing:
-            run = poutine.block(
-                poutine.condition(self.call, data=values),
-                lambda site: site["infer"].get("_deterministic", False),
-            )
-            marked = poutine.infer_config(run, lambda site: _PARALLEL if site["name"] in missing else {})
-            sites = self._sites(infer_discrete(marked, first_available_dim=-1 - self.found.batch_dims))
-            values |= {
-                name: sites[name]["value"].reshape(self.discrete[name]["value"].shape) for name in missing
-            }
+            with poutine.block(), rows():
+                drawn = Joint(self.trace(Placed(self, torch.zeros(0, device=self.device), given=values))).drawn()
+            values |= {name: drawn[name].reshape(self.discrete[name]["value"].shape) for name in missing}
         if wanted:
             sites = self._sites(poutine.condition(self.call, data=values))
             values |= {name: sites[name]["value"] for name in wanted}
@@ -157,14 +150,19 @@ class Space:
         """Why the discrete sites cannot be enumerated (and `summed` out), or would be wrongly. None if they can."""
         if not self.discrete:
             return None
+        if bounded := sorted(self.found.switching & self.latents.keys()):
+            return f"the support of {bounded[0]!r} depends on them"
         try:
-            weights = {name: _one_hot(site) for name, site in self.discrete.items()}
-            flat, given = self.anywhere(), {name: site["value"] for name, site in self.discrete.items()}
+            drawn = {name: site["value"] for name, site in self.discrete.items()}
+            flat, supports = self.anywhere(), {name: _support(site) for name, site in self.discrete.items()}
             with poutine.block(), rows():
-                direct = Joint(self.trace(Placed(self, flat, given=given))).summed()
                 joint = Joint(self.trace(Placed(self, flat)))
-            if not torch.isclose(joint.weighted(weights), direct, rtol=1e-5, atol=1e-4) and direct.isfinite():
-                return "the model's density changes when they gain a dimension on the left"
+                # A model that takes, say, z.max() is right at some values, so one draw would not show it.
+                for given in (drawn, *({name: each[end] for name, each in supports.items()} for end in (0, -1))):
+                    direct = Joint(self.trace(Placed(self, flat, given=given))).summed()
+                    weighted = joint.weighted({n: _one_hot(given[n], supports[n], self.discrete[n]) for n in given})
+                    if direct.isfinite() and not torch.isclose(weighted, direct, rtol=1e-5, atol=1e-4):
+                        return "the model's density changes when they gain a dimension on the left"
             if summed:
                 joint.summed()
         except (ValueError, RuntimeError, IndexError, NotImplementedError) as error:
@@ -199,15 +197,18 @@ class Space:
                 raise Unsupported(advice) from error
 
 
-def _one_hot(site: Site) -> Tensor:
+def _support(site: Site) -> Tensor:
     fn = site["fn"]
     if not fn.has_enumerate_support:
         raise ValueError(f"{site['name']!r} has no finite list of values")
     plates = {frame.dim for frame in site["cond_indep_stack"] if frame.vectorized}
     if any(n > 1 and dim not in plates for dim, n in enumerate(fn.batch_shape, -len(fn.batch_shape))):
         raise ValueError(f"{site['name']!r} has a dimension that no plate declares")
-    support = fn.enumerate_support(expand=True)
-    matches = (support == site["value"]).reshape(len(support), *fn.batch_shape, -1).all(-1)
+    return fn.enumerate_support(expand=True)
+
+
+def _one_hot(value: Tensor, support: Tensor, site: Site) -> Tensor:
+    matches = (support == value).reshape(len(support), *site["fn"].batch_shape, -1).all(-1)
     return F.one_hot(matches.long().argmax(0), len(support))
 
 

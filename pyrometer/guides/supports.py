@@ -6,7 +6,7 @@ from typing import Any
 import pyro.distributions as dist
 import torch
 from torch import Tensor
-from torch.distributions import Transform, biject_to, constraints
+from torch.distributions import ComposeTransform, Transform, biject_to, constraints
 
 
 def unwrapped(fn: Any) -> Any:
@@ -21,6 +21,41 @@ def innermost(support: Any) -> Any:
     return innermost(support.base_constraint) if hasattr(support, "base_constraint") else support
 
 
+def support_of(fn: Any) -> Any:
+    """Its support, or `dependent` for a user's own likelihood that states none."""
+    try:
+        return fn.support or constraints.dependent
+    except NotImplementedError:
+        return constraints.dependent
+
+
+def misstates_support(fn: Any) -> bool:
+    """Torch gives a transformed distribution the whole range of its last map: all reals, for 3 + Exponential."""
+    base = unwrapped(fn)
+    if type(base) not in (dist.TransformedDistribution, torch.distributions.TransformedDistribution):
+        return False
+    reached = [base.base_dist.support, *(each.codomain for each in base.transforms)]
+    return all(each.bijective for each in base.transforms) and (
+        misstates_support(base.base_dist)
+        or any(innermost(a) is not innermost(b.domain) for a, b in zip(reached, base.transforms, strict=False))
+    )
+
+
+def bounds(fn: Any) -> list[Tensor]:
+    """The tensors that limit its support, and so could differ from one run of the model to the next."""
+    return [each for each in vars(innermost(support_of(fn))).values() if isinstance(each, Tensor)]
+
+
+def inside(fn: Any, value: Tensor) -> Tensor:
+    """Whether `value` is in the support, in the shape of its log density."""
+    if not misstates_support(fn):
+        return fn.support.check(value)
+    base = unwrapped(fn)
+    found = inside(base.base_dist, ComposeTransform(base.transforms).inv(value))
+    batch = max(value.ndim - fn.event_dim, len(fn.batch_shape))
+    return found.reshape(*found.shape[:batch], -1).all(-1)
+
+
 def to_support(fn: Any) -> Transform:
     base = unwrapped(fn)
     support = base.support
@@ -29,7 +64,10 @@ def to_support(fn: Any) -> Transform:
     elif isinstance(base, torch.distributions.VonMises):  # its density repeats along the real line for ever
         support = constraints.interval(-pi, pi)
     definite = isinstance(support, type(constraints.positive_definite))
-    transform = _PositiveDefinite() if definite else biject_to(support)
+    if misstates_support(base):
+        transform: Transform = ComposeTransform([to_support(base.base_dist), *base.transforms])
+    else:
+        transform = _PositiveDefinite() if definite else biject_to(support)
     spare = len(fn.event_shape) - transform.codomain.event_dim
     return torch.distributions.IndependentTransform(transform, spare) if spare > 0 else transform
 

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from pyrometer.diagnostics.agreement import agreement, review_agreement
-from pyrometer.diagnostics.findings import Diagnostics
+from pyrometer.diagnostics.findings import Diagnostics, check
 from pyrometer.diagnostics.holdout import review_against_baseline, review_calibration
 from pyrometer.errors import InputError, Unsupported
 from pyrometer.inference.fit import Fit
@@ -17,6 +17,7 @@ from pyrometer.inference.method import Context, Method, identified
 from pyrometer.inference.problem import Problem
 from pyrometer.inference.runner import run
 from pyrometer.inference.scenario import Baseline
+from pyrometer.inference.target import space_of
 
 _REFERENCES = ("exact", "nuts", "gibbs", "metropolis")  # methods that are right in the limit, best first
 _TOLERANCE = 0.15
@@ -126,7 +127,7 @@ def compared(jobs: Mapping[str, Job], mapper: Callable[[Sequence[Job]], Iterable
             problem.scenario.baseline(problem.data, test) if problem.scenario and test is not None else None
         )
     baseline_seconds = perf_counter() - began
-    fits = {name: trial.fit for name, trial in trials.items() if trial.fit}
+    fits = _on_equal_terms({name: trial.fit for name, trial in trials.items() if trial.fit}, problem, context)
     sound = [
         name
         for kind in _REFERENCES
@@ -169,6 +170,19 @@ def compared(jobs: Mapping[str, Job], mapper: Callable[[Sequence[Job]], Iterable
     )
 
 
+def _on_equal_terms(fits: dict[str, Fit], problem: Problem, context: Context) -> dict[str, Fit]:
+    """Beside a guide that learned the model's `pyro.param`s, a sampler that held them has fitted another model."""
+    if problem.scenario or not any(fit.params for fit in fits.values()):
+        return fits
+    with context.isolated():
+        names = sorted(space_of(problem, context).found.params)
+    held = check(
+        not names,
+        f"It held {', '.join(names[:5])} at the initial values, which the guides learned. To sample them, give them priors.",
+    )
+    return {name: fit if fit.params else replace(fit, diagnostics=fit.diagnostics + held) for name, fit in fits.items()}
+
+
 def _agreements(problem: Problem, fits: Mapping[str, Fit], reference: str | None) -> dict[str, pd.DataFrame]:
     if reference is None or len(fits) < 2:
         return {}
@@ -192,7 +206,7 @@ def _reviewed(
     found = fit.diagnostics
     if table is not None and reference is not None and fit.method.name != "map":
         ess = reference.diagnostics.figures.get("ess_bulk", 4000)
-        measured = review_agreement(table, reference.method.name, _TOLERANCE, ess)
+        measured = review_agreement(table, reference.method.name, _TOLERANCE, ess, fit.method.name)
         # A full run says what a short one said, more exactly, and it settles what could not be checked.
         settled = ("a short NUTS run", "could not be checked")
         found = (

@@ -1,6 +1,7 @@
 """Running a model forward under a posterior's draws."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,13 @@ from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor, nn
 
+from pyrometer.diagnostics.findings import Diagnostics, check
 from pyrometer.errors import InputError
 from pyrometer.guides.amortized import Amortized
-from pyrometer.guides.joint import Site, log_prob, sample_sites
+from pyrometer.guides.joint import Site, is_deterministic, log_prob, sample_sites
 from pyrometer.guides.plates import rows
 from pyrometer.guides.space import Space
+from pyrometer.guides.supports import unwrapped
 from pyrometer.guides.survey import own_dtype
 from pyrometer.inference.approximation import Approximation, Encoded, as_chain
 from pyrometer.inference.engine import Batched, Layout
@@ -57,7 +60,7 @@ class _Fitted(Messenger):
 
     def _pyro_sample(self, site: Site) -> None:
         fn, value = site["fn"], self.values.get(site["name"])
-        if site_is_subsample(site) or site["infer"].get("_deterministic") or isinstance(fn, dist.Unit):
+        if site_is_subsample(site) or is_deterministic(site) or isinstance(fn, dist.Unit):
             return
         if site["is_observed"] and self.predicting:
             shape = site["value"].shape[: site["value"].ndim - fn.event_dim]
@@ -74,17 +77,52 @@ def _over_draws(
     """`one(values, double)` for each draw, where `double` says whether to leave the values in float64."""
     chains, count = next(iter(draws.values())).shape[:2]
     values = {name: torch.as_tensor(np.array(each)).flatten(0, 1) for name, each in draws.items()}
-    layout, double = Layout.of(values, leading=1), problem.is_double
+    layout = Layout.of(values, leading=1)
     flat = layout.pack(values, leading=1)
     with context.for_checks().isolated(), torch.no_grad():
-        try:
-            size = sum(each.numel() for each in one(layout.unpack(flat[0]), double).values())
-        except RuntimeError:  # some of the model is in float32 after all
-            double, size = False, sum(each.numel() for each in one(layout.unpack(flat[0]), False).values())
+        first, double = _in_either_dtype(problem, one, layout.unpack(flat[0]))
+        size = sum(each.numel() for each in first.values())
         results = in_blocks(
             Batched(lambda row: one(layout.unpack(row), double), context.for_checks().engine), flat, size
         )
     return {name: each.reshape(chains, count, *each.shape[1:]).numpy() for name, each in results.items()}
+
+
+def _in_either_dtype(problem: Problem, one: Callable[..., Any], values: Mapping[str, Tensor]) -> tuple[Any, bool]:
+    """`one(values, double)` and `double`, which follows the arguments unless the model's own tensors refuse that."""
+    try:
+        return one(values, problem.is_double), problem.is_double
+    except RuntimeError:
+        return one(values, not problem.is_double), not problem.is_double
+
+
+def review_ranges(problem: Problem, draws: Sites, params: Sites) -> Diagnostics:
+    """Whether probabilities and rates are in range, at three of the draws.
+
+    Out of range, most densities are NaN, which keeps a method away. These ones stay finite, and mean nothing.
+    """
+
+    def out_of_range(values: Mapping[str, Tensor], double: bool) -> list[str]:
+        with rows(), poutine.trace() as tracer, _Fitted(values, params, False, double), torch.no_grad():
+            problem()
+        return [
+            f"{site['name']!r} is given {name} of {held.min() if held.min() < 0 else held.max():.3g}"
+            for site in sample_sites(tracer.trace)
+            if site["mask"] is None and not isinstance(site["fn"], dist.MaskedDistribution)
+            for name, most in (("probs", 1.0001), ("rate", torch.inf))
+            if isinstance(held := vars(unwrapped(site["fn"])).get(name), Tensor) and ((held < -1e-4) | (held > most)).any()
+        ]
+
+    found: list[str] = []
+    for index in (0, -1, next(iter(draws.values())).shape[1] // 2):
+        values = {name: torch.tensor(each[0, index]) for name, each in draws.items()}
+        with suppress(RuntimeError):  # such as a Cholesky factor that the fit found in float64, and float32 cannot
+            found += _in_either_dtype(problem, out_of_range, values)[0]
+    return check(
+        not found,
+        f"Under the posterior, {''.join(found[:1])}, which is out of range. Pass it through a sigmoid or exp, or give "
+        "the latents priors that keep it in range.",
+    )
 
 
 def predictive(problem: Problem, posterior: Posterior, params: Sites, context: Context) -> Sites:

@@ -2,8 +2,11 @@
 
 from time import perf_counter
 
+import torch
+
 from pyrometer.inference.fit import Fit
 from pyrometer.inference.method import Context, Method
+from pyrometer.inference.predictive import review_ranges
 from pyrometer.inference.problem import Problem
 
 
@@ -12,12 +15,14 @@ def run(problem: Problem, method: Method, context: Context) -> Fit:
     began = perf_counter()
     scenario = problem.scenario
     method = scenario.adapt(method) if scenario else method
-    with context.isolated():
+    with torch.inference_mode(False), context.isolated():
         outcome = method.run(problem, context)
         posterior, diagnostics = outcome.posterior, outcome.diagnostics
         if scenario:
             posterior = scenario.aligned(posterior)
             diagnostics += scenario.review(posterior)
+        elif diagnostics.ok and outcome.tier != "direct" and context.device.type == "cpu":
+            diagnostics += review_ranges(problem, posterior.draws(), outcome.params)
     return Fit(
         posterior,
         diagnostics,

@@ -73,6 +73,10 @@ class Scenario(Protocol):
         """Each row's predictive probability of a value below its target (randomised if discrete), or None."""
         return None
 
+    def outcomes(self, data: Any) -> Any:
+        """Each row's target in the units of `predict`, NaN where it is not known."""
+        raise Unsupported(f"{self.name} has no outcome to set beside its predictions.")
+
     def baseline(self, train: Any, test: Any) -> Baseline | None:
         """Fit and score the point estimate that a team would otherwise use."""
         return None

@@ -20,7 +20,7 @@ from pyrometer.inference.method import Context, Outcome
 from pyrometer.inference.objective import Batches, BatchSize, Objective
 from pyrometer.inference.problem import Problem
 from pyrometer.inference.search import find_frames
-from pyrometer.inference.target import Target, space_of
+from pyrometer.inference.target import RandomDensity, Target, space_of
 from pyrometer.inference.training import train
 from pyrometer.inference.verdict import judge
 
@@ -138,7 +138,10 @@ class SVI:
             for name in large
         }
         target = Target(space, context.for_checks(), recentre=True, batches=sample)
-        target.starts(8)
+        try:
+            target.starts(8)
+        except RandomDensity:
+            return None, []
         if target.evaluate.tier == "plain" and space.size > _SEARCHED_PLAIN:
             return target, []
         return target, find_frames(target, thorough=guide.multimodal)
@@ -151,5 +154,9 @@ def _given_frame(space: Space, init: Mapping[str, Tensor], scale: float, unit: f
             raise unknown("site", name, space.latents)
     centre = space.flat(lambda latent: latent.centre)
     values = space.constrain(centre + scale * torch.randn_like(centre)).values
-    values |= {name: torch.as_tensor(init[name]).to(values[name]).expand_as(values[name]) for name in init}
+    for name, given in init.items():
+        try:
+            values[name] = torch.as_tensor(given).to(values[name]).expand_as(values[name])
+        except RuntimeError:
+            raise InputError(f"init for {name!r} must fit the site's shape, {tuple(values[name].shape)}.") from None
     return Frame(space.unconstrain(values).detach(), torch.full_like(centre, unit), shrink=scale / unit)

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from pyrometer.diagnostics.findings import Diagnostics
-from pyrometer.errors import InputError
+from pyrometer.errors import InputError, Unsupported
 from pyrometer.guides.joint import log_prob, sample_sites
-from pyrometer.guides.placed import Placed
+from pyrometer.guides.placed import Placed, comes_and_goes
 from pyrometer.guides.plates import rows
 from pyrometer.guides.space import Space
 from pyrometer.inference.engine import Batched, Bundle, Layout
@@ -21,6 +21,10 @@ _LARGEST_DETERMINISTIC = 50_000  # elements; 4,000 draws of that many take 1.6 G
 _FIXED_PARAMS = "The model's pyro.params were held at their initial values. Only a guide learns them."
 _REACH = (1, 1, 4, 4, 1, 1, 12, 12)
 _PLAIN_WORK = 2_000_000  # what a run of a small model in plain Pyro costs, in compiled operations a chain
+
+
+class RandomDensity(Unsupported):
+    """The model gives another density each time that it runs, which only the ELBO can average over."""
 
 
 class Point(NamedTuple):
@@ -115,6 +119,13 @@ class Target:
         try:
             with torch.enable_grad():
                 log_density = self.space.log_density(placed, self.batches)
+            if not self.batches and (absent := self.space.latents.keys() - placed.values.keys()):
+                raise comes_and_goes(min(absent))
+            if not log_density.requires_grad:
+                raise InputError(
+                    f"The log density does not vary with {', '.join(list(self.space.latents)[:5])}, so the posterior "
+                    "is improper. Give a proper prior, and look for a latent that is detached or never used."
+                )
             [gradient] = torch.autograd.grad(log_density, flat, materialize_grads=True)
         except torch.linalg.LinAlgError:
             nothing = torch.full_like(position, torch.nan)
@@ -143,6 +154,7 @@ class Target:
             found = self(position)
             good = found.log_density.isfinite() & found.gradient.isfinite().all(1)
             if good.all():
+                self._require_repeatable(position, found)
                 return found
             # Alternately nearer the centre, where nothing overflows, and further out, past any hard bound.
             position = torch.where(
@@ -151,6 +163,16 @@ class Target:
         if not good.any():
             raise InputError(self._why_not_finite(scattered(width / 4)[0]))
         return self(position[good][torch.arange(chains) % int(good.sum())])
+
+    def _require_repeatable(self, position: Tensor, found: Bundle) -> None:
+        if self.evaluate.is_pure:
+            return
+        if not torch.allclose(self(position).log_density, found.log_density, rtol=1e-5, atol=1e-3):
+            raise RandomDensity(
+                "The model's density changes from run to run, as it draws random numbers outside pyro.sample, so a "
+                "sampler cannot serve it. Give a plate subsample_size in place of rows that you choose, and turn "
+                "dropout off; or use a guide, such as normal."
+            )
 
     def spread_chains(self, chains: int | None) -> Bundle:
         """Starts for this many chains; or, given None, for as many as suit the device and the tier."""

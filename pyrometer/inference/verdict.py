@@ -25,7 +25,7 @@ from pyrometer.inference.nuts import NUTS, NutsChains
 from pyrometer.inference.posterior import Sites
 from pyrometer.inference.problem import Problem
 from pyrometer.inference.search import find_frames, is_tiny, metric_of
-from pyrometer.inference.target import Target
+from pyrometer.inference.target import RandomDensity, Target
 
 if TYPE_CHECKING:
     from pyrometer.inference.svi import SVI
@@ -59,7 +59,7 @@ def judge(
         if target is not None:
             if not frames or (is_tiny(target) and not posterior.guide.multimodal):
                 frames = find_frames(target, thorough=True)
-            found += _review_modes(problem, target, frames, flat)
+            found += _review_modes(problem, target, frames, flat, method.name)
         if weights is not None:
             own = identified(problem, sites)
             ess = 1 / np.square(weights).sum()
@@ -71,7 +71,7 @@ def judge(
             ):
                 return found
             if table is not None and target is None and ess > 400:
-                return found + review_agreement(table, "importance reweighting", method.tolerance / 2, ess)
+                return found + review_agreement(table, "importance reweighting", method.tolerance / 2, ess, method.name)
         if target is None or method.check == "reweighting":
             return found + _review_scales(sites, posterior) + check(False, _unchecked(posterior, tail))
         if not found.ok:
@@ -116,7 +116,10 @@ def _target(posterior: Approximation) -> Target | None:
         return None
     with posterior.active():
         target = Target(space, objective.context.for_checks(), recentre=True)
-        target.starts(8)
+        try:
+            target.starts(8)
+        except RandomDensity:
+            return None
     return target
 
 
@@ -130,7 +133,7 @@ def _unchecked(posterior: Approximation, tail: dict[str, float]) -> str:
     cause = (
         "NUTS cannot run on this model"
         if posterior.space.enumeration_fault()
-        else "it is too large for a short NUTS run"
+        else "it is too large for a short NUTS run, or the model draws random numbers of its own"
     )
     return (
         f"The posterior could not be checked: {uneven}{cause}. Its sds may be too small. Judge it by held-out "
@@ -138,7 +141,7 @@ def _unchecked(posterior: Approximation, tail: dict[str, float]) -> str:
     )
 
 
-def _review_modes(problem: Problem, target: Target, frames: Sequence[Frame], flat: Tensor) -> Diagnostics:
+def _review_modes(problem: Problem, target: Target, frames: Sequence[Frame], flat: Tensor, guide: str) -> Diagnostics:
     """Whether the guide covers each mode that restarts reached, counting modes that differ only in labels as one."""
     if len(frames) < 2 or not len(flat):
         return Diagnostics(figures={"modes": 1})
@@ -154,10 +157,11 @@ def _review_modes(problem: Problem, target: Target, frames: Sequence[Frame], fla
     held = np.bincount(family, np.bincount(nearest.numpy(force=True), minlength=len(frames))) / len(flat)
     mass = np.bincount(family, torch.tensor([frame.elbo for frame in frames]).double().softmax(0).numpy())
     missed = mass[held < mass / 4].sum()
+    advice = "Give it more components." if guide == "mixture" else "Use mixture."
     return Diagnostics(figures={"modes": len(set(family))}) + check(
         missed < 0.01,
         f"Restarts land in {len(set(family))} different modes, and the guide misses about {missed:.0%} of the "
-        "posterior's mass, so its sds are too small. Use mixture.",
+        f"posterior's mass, so its sds are too small. {advice}",
     )
 
 
@@ -194,5 +198,5 @@ def _against_short_run(
         )
     table = agreement(identified(problem, posterior.draws()), identified(problem, short.posterior.draws()))
     return review_agreement(
-        table, "a short NUTS run", method.tolerance, short.diagnostics.figures["ess_bulk"]
+        table, "a short NUTS run", method.tolerance, short.diagnostics.figures["ess_bulk"], method.name
     )

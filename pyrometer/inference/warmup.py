@@ -90,7 +90,7 @@ class Warmup:
         half, size = len(states) // 2, self.target.size
         level = log_density[half:].mean(0)
         # A chain this far below the best is in a place that holds no mass, whatever its volume.
-        keeping_up = level > level.max() - 25 - 2 * size
+        keeping_up = level >= level.max() - 25 - 2 * size
         noise = sqrt(size / 2) + 1
         climbing = (level - log_density[:half].mean(0))[keeping_up].mean() > noise
         recent = states[half:] if climbing else states

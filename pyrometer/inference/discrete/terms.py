@@ -20,8 +20,10 @@ from torch.distributions import Bernoulli, Categorical, Independent, biject_to, 
 from torch.utils._pytree import tree_leaves
 
 from pyrometer.errors import Unsupported
+from pyrometer.guides.joint import is_deterministic
+from pyrometer.guides.placed import comes_and_goes
 from pyrometer.guides.plates import rows
-from pyrometer.guides.supports import unwrapped
+from pyrometer.guides.supports import bounds, inside, misstates_support, unwrapped
 from pyrometer.inference.discrete.influence import Influence
 from pyrometer.inference.problem import Problem
 
@@ -104,10 +106,7 @@ class Terms:
             nodes = poutine.trace(given).get_trace().nodes
         found = {name: n for name, n in nodes.items() if n["type"] == "sample" and not site_is_subsample(n)}
         if changed := found.keys() ^ {*self.index, *self.derived}:
-            raise Unsupported(
-                f"The site {min(changed)!r} exists for some values of the latents and not for others, which "
-                "no method serves. Sample it always, and switch it off with pyro.poutine.mask."
-            )
+            raise comes_and_goes(min(changed))
         return found
 
     def at(self, state: Tensor, rest: Values) -> Tensor:
@@ -164,7 +163,7 @@ class _Survey(Messenger):
         terms, name = self.terms, site["name"]
         if site_is_subsample(site):
             return
-        if site["infer"].get("_deterministic") or (
+        if is_deterministic(site) or (
             isinstance(unwrapped(site["fn"]), Delta) and not site["is_observed"]
         ):
             terms.derived.append(name)
@@ -184,8 +183,8 @@ class _Survey(Messenger):
             if family.support is constraints.nonnegative_integer:
                 terms.counts.append(name)
             self.influence.mark(site["value"], self.skip.union(terms.counts) & {name})
-            bounds = [bound for bound in vars(family.support).values() if isinstance(bound, Tensor)]
-            if bounds and (self.influence.escaped or any(map(self.influence.of, bounds))):
+            limits = bounds(family)
+            if misstates_support(family) or (limits and (self.influence.escaped or any(map(self.influence.of, limits)))):
                 terms.bounded.add(name)
             return
         if isinstance(count := getattr(family, "total_count", None), Tensor) and self.influence.of(count):
@@ -223,6 +222,8 @@ def _log_prob(site: dict[str, Any]) -> Tensor:
     log_prob = family.log_prob(value)
     if isinstance(family, Bernoulli | Categorical):
         log_prob = _unclamped(family, value, log_prob)
+    elif family is unwrapped(family) and (misstates_support(family) or (bounds(family) and not family.support.is_discrete)):
+        log_prob = torch.where(inside(family, value), log_prob, -math.inf)  # the formula may be finite outside
     scale, mask = site["scale"], site["mask"]
     spread = (..., *[None] * events)
     log_prob = log_prob * (scale[spread] if isinstance(scale, Tensor) else scale)

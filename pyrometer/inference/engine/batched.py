@@ -56,6 +56,11 @@ class Batched:
         flat = self._program(flats, chains)
         return Bundle(self._gives, flat)
 
+    @property
+    def is_pure(self) -> bool:
+        """Whether its trace has shown that the same arguments always give the same result."""
+        return self.tier != "plain" and self._counts == _NO_NOISE
+
     def forget_noise(self, mirrored: bool = False) -> None:
         """Drop the random numbers drawn ahead, so that the next call follows torch's generator as it is now.
 

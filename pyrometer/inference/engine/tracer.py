@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from pyrometer.inference.engine.graph import WRITE, Buffer, Call, Graph, Untraceable, View
 
@@ -24,6 +25,8 @@ _BRANCHES = "it reads a latent's value in Python (an if, item(), tolist() or num
 _SHAPE_ONLY = {"empty_like", "full_like", "ones_like", "zeros_like", "is_same_size"}
 _SHAPE_ONLY |= {"new_empty", "new_empty_strided", "new_full", "new_ones", "new_zeros"}
 _FUSED = ("convolution", "rnn", "lstm", "grid_sampler", "attention")
+_READS = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.__float__, Tensor.__int__)
+_FROM_LISTS = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor, Tensor.new)
 
 
 class Random(Untraceable):
@@ -206,9 +209,10 @@ class _NoEscape(TorchFunctionMode):
         if func is F.one_hot and (classes := [*args, *(kwargs or {}).values(), -1][1]) > 0:
             # Torch's own reads the values in Python, to check their range.
             return (args[0][..., None] == torch.arange(classes, device=args[0].device)).long()
-        listed = func in (torch.tensor, torch.as_tensor) and args and isinstance(args[0], list | tuple)
-        escapes = listed or func in (Tensor.tolist, Tensor.numpy, Tensor.__array__)
-        if escapes and any(self.recorder.tracks(tensor) for tensor in _tensors(args[:1])):
+        read = args[:1] if func in _READS else []
+        if func in _FROM_LISTS:
+            read = tree_leaves([each for each in (*args, *(kwargs or {}).values()) if isinstance(each, list | tuple)])
+        if any(self.recorder.tracks(tensor) for tensor in _tensors(read)):
             raise Untraceable(_BRANCHES)
         return func(*args, **(kwargs or {}))
 

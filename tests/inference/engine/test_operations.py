@@ -90,10 +90,12 @@ COMPILED = {
     "constant changed": constant_changed_after_use,
     "scalar index": lambda x: grid(x)[x[:3].argmax()] + grid(x)[..., x[:4].argmin()].sum(),
     "one entry": lambda x: x[:1].exp()[torch.zeros(9, dtype=torch.long)] * x[:9],
+    "gamma's poles": lambda x: x * (-(3 * x).detach().floor().lgamma()).exp(),
     "empty": lambda x: torch.cat([x[:0].exp(), x]) + x[:0].sum(),
 }
 PARTLY_TORCH = {
     "special": lambda x: x.erf() * x.atan() + torch.special.i0e(x) + x.abs().digamma(),
+    "small integers": lambda x: x * (3 * x).long().to(torch.uint8),
     "sort": lambda x: x.sort().values * x.roll(2),
     "linear algebra": lambda x: torch.linalg.solve(covariance(x), x[:3]) * torch.logdet(covariance(x)),
     "spread": lambda x: x.std() + x.norm() + x.repeat(2),
@@ -137,3 +139,19 @@ def test_special_functions_keep_their_limits(fn):
     batched = Batched(fn)
     torch.testing.assert_close(batched(x).value, fn(x), rtol=1e-12, atol=1e-300, equal_nan=True)
     assert batched.tier == "compiled"
+
+
+@pytest.mark.parametrize(
+    "escape",
+    [
+        lambda flag: torch.tensor([[flag, 0.0]]),
+        lambda flag: torch.tensor(data=[flag]),
+        lambda flag: flag.new_tensor([flag]),
+        lambda flag: torch.asarray([flag]),
+        lambda flag: torch.DoubleTensor([flag]),
+    ],
+)
+def test_a_value_that_escapes_is_caught_even_where_the_probes_agree(escape):
+    batched = Batched(lambda x: x + escape((x[0] > 5).double()).sum())
+    batched(torch.rand(8, 2))
+    assert batched(torch.full((8, 2), 9.0)).value.unique().tolist() == [10]

@@ -121,11 +121,12 @@ def _shifted(x: Lanes) -> tuple[Lanes, Lanes, Lanes]:
 
 @subroutine
 def lgamma(x: Lanes) -> Lanes:
-    """Stirling's series. NaN below -1, where no distribution's density asks for it."""
+    """Stirling's series. Below -1 it is NaN but at the poles, where a count has passed its total."""
     y, product, _ = _shifted(x)
     series = [b / (2 * k * (2 * k - 1)) for k, b in enumerate(_BERNOULLI, 1)]
     value = (y - 0.5) * log(y) - y + ln(2 * pi) / 2 + _polynomial(1 / (y * y), series) / y - log(abs(product))
-    return (x.equals(1) | x.equals(2)).where(0, x.equals(inf).where(inf, value))
+    pole = x.equals(inf) | ((x < 0) & x.equals(x.intrinsic("floor")))
+    return (x.equals(1) | x.equals(2)).where(0, pole.where(inf, value))
 
 
 @subroutine

@@ -33,6 +33,8 @@ def lower(graph: Graph, output: View) -> Lowering:
 
 def _apply(low: Lowering, call: Call) -> Any:
     out = call.outputs[0]
+    if out.buffer.dtype in (torch.uint8, torch.int8, torch.int16):  # they wrap around, and lanes do not
+        return None
     if call.name in RULES:
         fn, raw = RULES[call.name]
         result = fn(low, out, *(call.args if raw else call.mapped(low.resolve)))
