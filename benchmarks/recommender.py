@@ -34,9 +34,7 @@ def timed(call):
 def report(name, table, held, method):
     fit, seconds = timed(lambda: pmr.fit(pmr.scenario("recommender", table[~held]), method, seed=0))
     scores, figures = fit.evaluate(table[held]), fit.diagnostics.figures
-    print(
-        f"{name} {method}: RMSE {scores.rmse:.4f}, coverage {scores.coverage:.3f}, {seconds:.1f} s", figures
-    )
+    print(f"{name} {method}: RMSE {scores.rmse:.4f}, coverage {scores.coverage:.3f}, {seconds:.1f} s", figures)
 
 
 def accuracy():
@@ -48,16 +46,10 @@ def accuracy():
         x = encoder.fit_transform(table.iloc[:, :2])
         began = perf_counter()
         peer = myfm.MyFMRegressor(rank=10).fit(
-            x[~held],
-            y[~held],
-            n_iter=200,
-            n_kept_samples=200,
-            group_shapes=list(map(len, encoder.categories_)),
+            x[~held], y[~held], n_iter=200, n_kept_samples=200, group_shapes=list(map(len, encoder.categories_))
         )
         seconds = perf_counter() - began
-        print(
-            f"{name} myFM: RMSE {np.mean((peer.predict(x[held]) - y[held]) ** 2) ** 0.5:.4f}, {seconds:.1f} s"
-        )
+        print(f"{name} myFM: RMSE {np.mean((peer.predict(x[held]) - y[held]) ** 2) ** 0.5:.4f}, {seconds:.1f} s")
 
 
 def normal():
@@ -94,10 +86,7 @@ def cold_start(seeds=20, rounds=40, visitors=50):
 
 def latency():
     table, _ = ratings(0, users=2000, items=100_000, count=1_000_000, rank=10)
-    fit, row = (
-        pmr.fit(pmr.scenario("recommender", table), seed=0),
-        table[:1].astype({"user": str, "item": str}),
-    )
+    fit, row = (pmr.fit(pmr.scenario("recommender", table), seed=0), table[:1].astype({"user": str, "item": str}))
     print(f"1 million ratings of 100,000 items: {fit.seconds:.0f} s")
     for label, call in {
         "top 10 by Thompson": lambda: pmr.recommend(fit, "u1", 10),
@@ -113,9 +102,7 @@ def scale():
     table, truth = ratings(0, users=70_000, items=10_000, count=10_020_000, rank=10)
     fit, seconds = timed(lambda: pmr.fit(pmr.scenario("recommender", table[:10_000_000]), seed=0))
     rmse, peak = fit.evaluate(table[10_000_000:]).rmse, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    print(
-        f"10 million ratings: {seconds:.0f} s, {peak / 2**20:.1f} GB, RMSE {rmse:.3f} (noise {truth.noise})"
-    )
+    print(f"10 million ratings: {seconds:.0f} s, {peak / 2**20:.1f} GB, RMSE {rmse:.3f} (noise {truth.noise})")
 
 
 PARTS = {part.__name__: part for part in (accuracy, normal, cold_start, latency, scale)}

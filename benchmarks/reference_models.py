@@ -111,11 +111,7 @@ def _lags(d):
 
 # name: the model, its folder, and its arguments from that folder's data
 POSTERIORDB = {
-    "eight_schools": (
-        eight_schools,
-        "eight_schools-eight_schools_noncentered",
-        lambda d: (d["y"], d["sigma"]),
-    ),
+    "eight_schools": (eight_schools, "eight_schools-eight_schools_noncentered", lambda d: (d["y"], d["sigma"])),
     "ark": (ark, "arK-arK", _lags),
     "diamonds": (diamonds, "diamonds-diamonds", lambda d: (d["X"][:, 1:] - d["X"][:, 1:].mean(0), d["Y"])),
     "earnings": (
@@ -123,11 +119,7 @@ POSTERIORDB = {
         "earnings-logearn_interaction",
         lambda d: (_interaction(d["height"], d["male"]), np.log(d["earn"])),
     ),
-    "kidiq": (
-        kidiq,
-        "kidiq-kidscore_interaction",
-        lambda d: (_interaction(d["mom_hs"], d["mom_iq"]), d["kid_score"]),
-    ),
+    "kidiq": (kidiq, "kidiq-kidscore_interaction", lambda d: (_interaction(d["mom_hs"], d["mom_iq"]), d["kid_score"])),
     "sblrc": (sblrc, "sblrc-blr", lambda d: (d["X"], d["y"])),
     "garch": (garch, "garch-garch11", lambda d: (d["y"], d["sigma1"])),
     "gp_regr": (gp_regr, "gp_pois_regr-gp_regr", lambda d: (d["x"], d["y"])),
@@ -148,10 +140,7 @@ def arrays(data, name):
         return np.column_stack([x, np.ones(len(x))]), (table[:, 24] == 2).astype(float)
     path = next(_folder(data, name).glob("data.json*"))
     with (gzip.open if path.suffix == ".gz" else open)(path, "rt") as file:
-        fields = {
-            key: np.array(value) if isinstance(value, list) else value
-            for key, value in json.load(file).items()
-        }
+        fields = {key: np.array(value) if isinstance(value, list) else value for key, value in json.load(file).items()}
     return tuple(np.asarray(each, dtype=float) for each in POSTERIORDB[name][2](fields))
 
 

@@ -27,11 +27,7 @@ TABLES = {
         "house_prices/king_county/kc_house_data.csv.gz",
         {"target": "price", "ignore": ["id"], "categorical": ["zipcode"]},
     ),
-    "California": (
-        "house_prices",
-        "house_prices/california/housing.csv.gz",
-        {"target": "median_house_value"},
-    ),
+    "California": ("house_prices", "house_prices/california/housing.csv.gz", {"target": "median_house_value"}),
     "Online Shoppers": (
         "ctr",
         "ctr/online_shoppers/online_shoppers_intention.csv.gz",
@@ -40,11 +36,7 @@ TABLES = {
     "Taiwan": (
         "credit_risk",
         "credit/taiwan_default/UCI_Credit_Card.csv.gz",
-        {
-            "target": "default.payment.next.month",
-            "ignore": ["ID"],
-            "categorical": ["SEX", "EDUCATION", "MARRIAGE"],
-        },
+        {"target": "default.payment.next.month", "ignore": ["ID"], "categorical": ["SEX", "EDUCATION", "MARRIAGE"]},
     ),
 }
 PERSONAL = {"groups": ["user"], "slopes": ["discount"], "time": "time"}
@@ -99,10 +91,7 @@ def stream():
     train = train.sort_values("timestamp", kind="stable")
     first, *batches = (train.iloc[rows] for rows in np.array_split(np.arange(len(train)), 21))
     personal = {"groups": ["userId", "movieId"], "time": "timestamp"}
-    for title, options in (
-        ("pooled", {"ignore": ["userId", "movieId", "timestamp"]}),
-        ("user and item", personal),
-    ):
+    for title, options in (("pooled", {"ignore": ["userId", "movieId", "timestamp"]}), ("user and item", personal)):
         fit, losses = online_fit(first, **options), []
         for batch in batches:
             losses.append(fit.evaluate(batch).log_loss)
@@ -143,10 +132,7 @@ def fit_clicks(folder):
 
 
 def parquet():
-    with (
-        TemporaryDirectory() as folder,
-        ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as fresh,
-    ):
+    with TemporaryDirectory() as folder, ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as fresh:
         truth = fresh.submit(write_clicks, folder).result()
         print(f"10 million rows: {fresh.submit(fit_clicks, folder).result()} (truth {truth:.4f})")
 

@@ -71,10 +71,7 @@ def running():
     for label, options in (("censored", {"failed": "failed"}), ("taken as failed", {"ignore": ["failed"]})):
         fit = pmr.fit(pmr.scenario("rul", table, **options))
         predicted = fit.predict(test)
-        bias, covered = (
-            (predicted["mean"] - life).mean(),
-            life.between(predicted.lower, predicted.upper).mean(),
-        )
+        bias, covered = ((predicted["mean"] - life).mean(), life.between(predicted.lower, predicted.upper).mean())
         print(f"{label}: bias {bias:+.2f} on a mean life of {life.mean():.1f}, coverage {covered:.3f}")
     row, times = test[:1].copy(), []
     for _ in range(30):

@@ -39,8 +39,7 @@ def main():
             f"{kind}: {guides[kind].sum()} of {len(guides)} fits by guides, of which {guides.ok[guides[kind]].sum()} are ok"
         )
     print(
-        "worst errors among those that are ok:",
-        guides[guides.ok][["mean_error", "sd_error"]].max().round(2).to_dict(),
+        "worst errors among those that are ok:", guides[guides.ok][["mean_error", "sd_error"]].max().round(2).to_dict()
     )
 
 

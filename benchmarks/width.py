@@ -35,11 +35,7 @@ CASES = {
     "gene_expression": (60, lambda m, seed, n: m.expression(seed, n, 200)[0], {}),
     "rul": (10, lambda m, seed, n: m.pumps(seed, n)[0], {}),
     "segmentation": (8, lambda m, seed, n: m.cells(seed, n), {}),
-    "tomography": (
-        11,
-        lambda m, seed, n: m.tilt_series(m.vesicle(), m.np.linspace(-60, 60, n), seed=seed),
-        {},
-    ),
+    "tomography": (11, lambda m, seed, n: m.tilt_series(m.vesicle(), m.np.linspace(-60, 60, n), seed=seed), {}),
     "fault_diagnosis": (1, lambda m, seed, n: None, {}),
     "bimodal": (1, None, {}),
 }
@@ -78,9 +74,7 @@ def measure(name, size, cli):
         # First, since a child's peak memory starts from its parent's.
         if cli and isinstance(data, pd.DataFrame):
             data.to_csv(table, index=False)
-            command(
-                "fit", name, table, "--out", saved, *(f"--{key}={value}" for key, value in options.items())
-            )
+            command("fit", name, table, "--out", saved, *(f"--{key}={value}" for key, value in options.items()))
             command("predict", saved, table)
         pmr.fit("bimodal", "nuts")
         fit = timed("fit", lambda: pmr.fit(pmr.scenario(name, data, **options)))

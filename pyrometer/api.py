@@ -95,9 +95,7 @@ def compare(
     chosen = _labelled((whole.scenario or Scenario).compared if methods is None else methods)
     with context.isolated():
         training, held = comparison.hold_out(whole, test, seed)
-    contexts = (
-        {"": context} if seeds is None else {f" (seed {s})": replace(context, seed=_seed(s)) for s in seeds}
-    )
+    contexts = {"": context} if seeds is None else {f" (seed {s})": replace(context, seed=_seed(s)) for s in seeds}
     jobs = {
         label + suffix: comparison.Job(training, method, each, held)
         for label, method in chosen.items()
@@ -134,9 +132,7 @@ def _method(method: Method | str) -> Method:
             raise unknown("method", method, ALL_METHODS)
         return ALL_METHODS[method]()
     if isinstance(method, type) or not hasattr(method, "run"):
-        raise InputError(
-            f"{method!r} is not a method. Give a name, or an object such as NUTS() or SVI(guide)."
-        )
+        raise InputError(f"{method!r} is not a method. Give a name, or an object such as NUTS() or SVI(guide).")
     return method
 
 
@@ -144,9 +140,7 @@ def _labelled(methods: Iterable[Method | str] | Mapping[str, Method | str]) -> d
     if isinstance(methods, Mapping):
         return {str(label): _method(method) for label, method in methods.items()}
     labelled: dict[str, Method] = {}
-    for method in map(
-        _method, [methods] if isinstance(methods, str) or not isinstance(methods, Iterable) else methods
-    ):
+    for method in map(_method, [methods] if isinstance(methods, str) or not isinstance(methods, Iterable) else methods):
         repeats = sum(each.name == method.name for each in labelled.values())
         labelled[f"{method.name} {repeats + 1}" if repeats else method.name] = method
     return labelled
@@ -165,7 +159,5 @@ def _context(seed: int, device: str | torch.device, engine: Engine, progress: bo
         raise unknown("device", str(device), ["cpu", "cuda"])
     place = torch.device(device)
     if place.type == "cuda" and (place.index or 0) >= torch.cuda.device_count():
-        raise InputError(
-            f'device="{device}" was asked for, but torch finds no such GPU here. Use device="cpu".'
-        )
+        raise InputError(f'device="{device}" was asked for, but torch finds no such GPU here. Use device="cpu".')
     return Context(_seed(seed), place, engine, progress)

@@ -13,9 +13,7 @@ import pyrometer as pmr
 from pyrometer.errors import InputError, unknown
 from pyrometer.models import SCENARIOS, scenario_class
 
-_EXAMPLE = (
-    "example: pyrometer compare house_prices sales.csv --target price --ignore id --categorical zipcode"
-)
+_EXAMPLE = "example: pyrometer compare house_prices sales.csv --target price --ignore id --categorical zipcode"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -33,9 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if words[0] not in _COMMANDS:
             raise unknown("command", words[0], _COMMANDS)
         command = _COMMANDS[words[0]]
-        command(
-            _Parser(prog=f"pyrometer {words[0]}", description=command.__doc__, allow_abbrev=False), words[1:]
-        )
+        command(_Parser(prog=f"pyrometer {words[0]}", description=command.__doc__, allow_abbrev=False), words[1:])
     except InputError as error:
         print(f"pyrometer: error: {error}", file=sys.stderr)
         return 2
@@ -60,9 +56,7 @@ def _list(parser: _Parser, words: list[str]) -> None:
 def _compare(parser: _Parser, words: list[str]) -> None:
     """Fit a scenario by several methods, and say which to trust."""
     parser.add_argument("--methods", type=_names, help="comma-separated (default: normal,full_rank,nuts)")
-    parser.add_argument(
-        "--test", default="0.2", help="share of rows to hold out, or a file of them (default: 0.2)"
-    )
+    parser.add_argument("--test", default="0.2", help="share of rows to hold out, or a file of them (default: 0.2)")
     parser.add_argument("--report", metavar="PAGE.html", help="also write the report")
     parser.add_argument("--workers", type=int, default=1, help="processes to spread the methods over")
     args, problem, settings = _problem(parser, words, output="report")
@@ -93,16 +87,12 @@ def _predict(parser: _Parser, words: list[str]) -> None:
     parser.add_argument("fit", help="a file from pyrometer fit --out")
     parser.add_argument("data", help="the rows to predict")
     parser.add_argument("--level", type=float, default=0.9, help="of the intervals (default: 0.9)")
-    parser.add_argument(
-        "--out", metavar="TABLE", help="where to write the predictions (default: CSV on stdout)"
-    )
+    parser.add_argument("--out", metavar="TABLE", help="where to write the predictions (default: CSV on stdout)")
     args = parser.parse_intermixed_args(words)
     _check_output(args.out, args.fit, args.data)
     fit = pmr.load(args.fit)
     if fit.scenario is None:
-        raise InputError(
-            f"{args.fit} is a fit of your own model, whose code it does not hold. Predict from Python."
-        )
+        raise InputError(f"{args.fit} is a fit of your own model, whose code it does not hold. Predict from Python.")
     from pyrometer.data.tables import write_table
 
     write_table(fit.predict(args.data, level=args.level), args.out or sys.stdout)
@@ -117,28 +107,18 @@ def _export(parser: _Parser, words: list[str]) -> None:
     print(*pmr.load(args.fit).export(args.out, args.data), sep="\n")
 
 
-def _problem(
-    parser: _Parser, words: list[str], output: str
-) -> tuple[argparse.Namespace, Any, dict[str, Any]]:
+def _problem(parser: _Parser, words: list[str], output: str) -> tuple[argparse.Namespace, Any, dict[str, Any]]:
     """Parse a command that names a scenario. Returns its arguments, the problem, and the run's settings."""
-    parser.add_argument(
-        "scenario", help=f"one of {', '.join(SCENARIOS)}; name it before --help to see its options"
-    )
+    parser.add_argument("scenario", help=f"one of {', '.join(SCENARIOS)}; name it before --help to see its options")
     parser.add_argument("data", nargs="?", help="a file (default: simulated data)")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--device", default="cpu", help="cpu or cuda")
     parser.add_argument("--engine", default="auto", help="auto, traced, plain or pyro")
-    name = (
-        words[0]
-        if words and not words[0].startswith("-")
-        else next((w for w in words if w in SCENARIOS), None)
-    )
+    name = words[0] if words and not words[0].startswith("-") else next((w for w in words if w in SCENARIOS), None)
     options = _add_options(parser, scenario_class(name)) if name else {}
     args = parser.parse_intermixed_args(words)
     _check_output(getattr(args, output), *(getattr(args, each, None) for each in ("data", "test", "angles", "density")))
-    given = {
-        option: finish(getattr(args, option)) for option, finish in options.items() if hasattr(args, option)
-    }
+    given = {option: finish(getattr(args, option)) for option, finish in options.items() if hasattr(args, option)}
     problem = pmr.scenario(args.scenario, args.data, seed=args.seed, **given)
     return args, problem, {"seed": args.seed, "device": args.device, "engine": args.engine}
 
@@ -158,9 +138,7 @@ def _add_options(parser: _Parser, scenario: Any) -> dict[str, Callable[[Any], An
 
 def _flag(hint: Any) -> dict[str, Any] | None:
     kinds = (
-        [each for each in get_args(hint) if each is not NoneType]
-        if get_origin(hint) in (Union, UnionType)
-        else [hint]
+        [each for each in get_args(hint) if each is not NoneType] if get_origin(hint) in (Union, UnionType) else [hint]
     )
     origins = [get_origin(each) for each in kinds]
     if Mapping in origins:
@@ -168,9 +146,7 @@ def _flag(hint: Any) -> dict[str, Any] | None:
     if Sequence in origins:
         return {"type": _names, "action": "extend", "metavar": "NAME,..."}
     if Literal in origins:
-        return {
-            "choices": [value for each in kinds if get_origin(each) is Literal for value in get_args(each)]
-        }
+        return {"choices": [value for each in kinds if get_origin(each) is Literal for value in get_args(each)]}
     if bool in kinds:
         return {"action": argparse.BooleanOptionalAction}
     return next(({"type": kind} for kind in (str, float, int) if kind in kinds), None)
@@ -191,9 +167,7 @@ def _number(text: str) -> float:
     try:
         return float(text)
     except ValueError:
-        raise InputError(
-            f"--test takes a share such as 0.2, or a file, and there is no file {text!r}."
-        ) from None
+        raise InputError(f"--test takes a share such as 0.2, or a file, and there is no file {text!r}.") from None
 
 
 def _check_output(output: str | None, *inputs: str | None) -> None:

@@ -19,12 +19,7 @@ def test_the_table_has_a_row_for_each_method_and_the_baseline(houses):
     table = houses.table
     assert list(table.index) == ["normal", "full_rank", "nuts", "ridge"]
     assert table.ok.tolist() == [False, True, True, False]
-    assert (
-        table.loc[["normal", "full_rank"], ["elbo", "k_hat", "mean_error", "sd_ratio_min"]]
-        .notna()
-        .all()
-        .all()
-    )
+    assert table.loc[["normal", "full_rank"], ["elbo", "k_hat", "mean_error", "sd_ratio_min"]].notna().all().all()
     assert table.r_hat["nuts"] <= 1.01
     assert table.rmse_log.max() < 1.05 * table.rmse_log.min()
     assert (table.seconds > 0).all()
@@ -65,10 +60,7 @@ def test_held_out_checks():
     assert "miscalibrated" in review_calibration(np.clip(2 * uniform - 0.5, 0, 1)).problems[0]
     baseline = pd.Series({"auc": 0.9})
     assert review_against_baseline(pd.Series({"auc": 0.89}), baseline, "ridge", 1000).ok
-    assert (
-        "worse than ridge"
-        in review_against_baseline(pd.Series({"auc": 0.7}), baseline, "ridge", 1000).problems[0]
-    )
+    assert "worse than ridge" in review_against_baseline(pd.Series({"auc": 0.7}), baseline, "ridge", 1000).problems[0]
 
 
 @pytest.mark.parametrize(
@@ -86,10 +78,7 @@ def test_held_out_checks():
         (lambda: pmr.compare("house_prices", test=20), "share"),
         (lambda: pmr.NUTS(chains=0), "chains must be"),
         (lambda: pmr.fit("bimodal", pmr.SVI("mixture", {"rank": 2})), "do not suit"),
-        (
-            lambda: pmr.scenario("bimodal", priors={"y": pyro.distributions.Normal(0.0, 1.0)}),
-            "Unknown prior site",
-        ),
+        (lambda: pmr.scenario("bimodal", priors={"y": pyro.distributions.Normal(0.0, 1.0)}), "Unknown prior site"),
     ],
 )
 def test_mistakes_get_one_clear_error(call, message):

@@ -16,10 +16,10 @@ def sales(tmp_path):
 
 
 def test_help_does_not_load_the_library():
-    script = "import sys; from pyrometer.cli import main; main(['--help']); print({'torch', 'pandas'} & set(sys.modules))"
-    printed = subprocess.run(
-        [sys.executable, "-c", script], capture_output=True, text=True, check=True
-    ).stdout
+    script = (
+        "import sys; from pyrometer.cli import main; main(['--help']); print({'torch', 'pandas'} & set(sys.modules))"
+    )
+    printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
     assert "compare" in printed
     assert printed.endswith("set()\n")
 
@@ -38,16 +38,7 @@ def test_each_scenario_shows_its_options(name, capsys):
 
 
 def test_compare_prints_one_table(sales, capsys):
-    options = [
-        "--target",
-        "price",
-        "--categorical",
-        "bedrooms",
-        "--terms",
-        "linear",
-        "--methods",
-        "normal,nuts",
-    ]
+    options = ["--target", "price", "--categorical", "bedrooms", "--terms", "linear", "--methods", "normal,nuts"]
     assert main(["compare", "house_prices", *options, sales]) == 0
     lines = capsys.readouterr().out.splitlines()
     assert [line.split()[0] for line in lines[1:4]] == ["normal", "nuts", "ridge"]
@@ -56,10 +47,7 @@ def test_compare_prints_one_table(sales, capsys):
 
 def test_fit_then_predict(sales, tmp_path, capsys):
     saved, out = str(tmp_path / "houses.fit"), str(tmp_path / "out.csv")
-    assert (
-        main(["fit", "house_prices", sales, "--target", "price", "--method", "full_rank", "--out", saved])
-        == 0
-    )
+    assert main(["fit", "house_prices", sales, "--target", "price", "--method", "full_rank", "--out", saved]) == 0
     assert "Fit of house_prices by full_rank" in capsys.readouterr().out
     assert main(["predict", saved, sales, "--level", "0.5", "--out", out]) == 0
     pd.testing.assert_frame_equal(pd.read_csv(out), pmr.load(saved).predict(sales, level=0.5))

@@ -16,9 +16,7 @@ def blocks(page):
 
 
 @pytest.mark.examples
-@pytest.mark.parametrize(
-    "path", [*filter(blocks, PAGES), *sorted(ROOT.glob("examples/*.py"))], ids=lambda p: p.name
-)
+@pytest.mark.parametrize("path", [*filter(blocks, PAGES), *sorted(ROOT.glob("examples/*.py"))], ids=lambda p: p.name)
 def test_it_runs_and_shows_something(path, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("sys.argv", [path.name])

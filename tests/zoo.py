@@ -29,12 +29,8 @@ class Known(NamedTuple):
                 assert (limits[0] < 0.3 * np.ravel(true_sd)).all(), "too few effective draws to tell"
             else:
                 limits = (mean * np.ravel(true_sd), sd * np.ravel(true_sd))
-            np.testing.assert_array_less(
-                np.abs(found_mean - true_mean).ravel(), limits[0], err_msg=f"mean of {site}"
-            )
-            np.testing.assert_array_less(
-                np.abs(found_sd - true_sd).ravel(), limits[1], err_msg=f"sd of {site}"
-            )
+            np.testing.assert_array_less(np.abs(found_mean - true_mean).ravel(), limits[0], err_msg=f"mean of {site}")
+            np.testing.assert_array_less(np.abs(found_sd - true_sd).ravel(), limits[1], err_msg=f"sd of {site}")
 
 
 def regression_model(x, y=None, prior_sd=1.0, noise=1.0):
@@ -60,17 +56,13 @@ def raw_regression(dtype=torch.float32):
     """Prices on an intercept, area, bedrooms and year, none of them centred or scaled."""
     rng = np.random.default_rng(0)
     area = rng.normal(1500, 100, 400)
-    x = np.column_stack(
-        [np.ones(400), area, np.round(area / 500 + rng.normal(0, 0.5, 400)), rng.normal(1980, 15, 400)]
-    )
+    x = np.column_stack([np.ones(400), area, np.round(area / 500 + rng.normal(0, 0.5, 400)), rng.normal(1980, 15, 400)])
     return regression(x, np.array([-3e5, 150, 8000, 200]), 1e6, 2e4, dtype)
 
 
 def mild_regression(rows=60, prior_sd=2.0):
     rng = np.random.default_rng(0)
-    return regression(
-        rng.normal(size=(rows, 3)) + rng.normal(size=(rows, 1)), np.array([1.0, -2, 0.5]), prior_sd, 1.0
-    )
+    return regression(rng.normal(size=(rows, 3)) + rng.normal(size=(rows, 1)), np.array([1.0, -2, 0.5]), prior_sd, 1.0)
 
 
 def rows_model(y):
@@ -84,9 +76,7 @@ def rows_model(y):
 
 def independent_rows(rows=6):
     y = torch.linspace(-2, 2, rows)
-    evidence = dist.Normal(0.0, 1.25**0.5).log_prob(y).sum() + dist.Normal(0.0, 5**0.5).log_prob(
-        torch.tensor(3.0)
-    )
+    evidence = dist.Normal(0.0, 1.25**0.5).log_prob(y).sum() + dist.Normal(0.0, 5**0.5).log_prob(torch.tensor(3.0))
     moments = {"mu": (2.4, 0.8**0.5), "z": (0.8 * y.numpy(), np.full(rows, 0.2**0.5))}
     return Known(pmr.Problem(rows_model, y), moments, evidence.item())
 
@@ -104,10 +94,7 @@ def independent_classes():
     joint = dist.Normal(means, 1.0).log_prob(y[:, None]) - np.log(3)
     chances, values = joint.softmax(1).numpy(), np.arange(3)
     evidence = joint.logsumexp(1).sum() + dist.Normal(0.0, 5**0.5).log_prob(torch.tensor(3.0))
-    moments = {
-        "mu": (2.4, 0.8**0.5),
-        "z": (chances @ values, np.sqrt(chances @ values**2 - (chances @ values) ** 2)),
-    }
+    moments = {"mu": (2.4, 0.8**0.5), "z": (chances @ values, np.sqrt(chances @ values**2 - (chances @ values) ** 2))}
     return Known(pmr.Problem(classes_model, y, means), moments, evidence.item())
 
 
@@ -149,17 +136,12 @@ def schools_model(y, sigma):
 
 def centred_schools(precision=1.0):
     """Rubin's eight schools, with mu and theta integrated out by hand and tau on a grid."""
-    y, sigma = (
-        np.array([28.0, 8, -3, 7, -1, 1, 18, 12]),
-        np.array([15.0, 10, 16, 11, 9, 11, 10, 18]) / precision,
-    )
+    y, sigma = (np.array([28.0, 8, -3, 7, -1, 1, 18, 12]), np.array([15.0, 10, 16, 11, 9, 11, 10, 18]) / precision)
     tau = np.linspace(0.005, 200, 20_000)
     variance = sigma**2 + tau[:, None] ** 2
     mu_variance = 1 / (1 / 25 + (1 / variance).sum(1))
     mu = mu_variance * (y / variance).sum(1)
-    log_weight = (
-        np.log(mu_variance) - np.log(variance).sum(1) - (y**2 / variance).sum(1) + mu**2 / mu_variance
-    ) / 2
+    log_weight = (np.log(mu_variance) - np.log(variance).sum(1) - (y**2 / variance).sum(1) + mu**2 / mu_variance) / 2
     weight = np.exp(log_weight - log_weight.max()) / (25 + tau**2)
     weight /= weight.sum()
     moments = {

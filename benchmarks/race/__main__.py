@@ -16,23 +16,15 @@ RACES = {"nuts": sampling.race, "vi": variational.race}
 
 
 def main():
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("--races", nargs="*", default=["nuts", "vi", "cold"], choices=["nuts", "vi", "cold"])
     parser.add_argument("--models", nargs="+", default=cases.NAMES, choices=cases.NAMES)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--cap", type=float, default=300, help="seconds for a NUTS run")
     parser.add_argument("--pyro-cap", type=float, default=12, help="seconds for Pyro's NUTS")
-    parser.add_argument(
-        "--vi-cap", type=float, default=5, help="seconds at which a VI run counts if it falls short"
-    )
-    parser.add_argument(
-        "--folder", type=Path, help="keeps the caches and rows.jsonl, which later runs add to"
-    )
-    parser.add_argument(
-        "--warm-up", action=argparse.BooleanOptionalAction, default=True, help="fill the caches first"
-    )
+    parser.add_argument("--vi-cap", type=float, default=5, help="seconds at which a VI run counts if it falls short")
+    parser.add_argument("--folder", type=Path, help="keeps the caches and rows.jsonl, which later runs add to")
+    parser.add_argument("--warm-up", action=argparse.BooleanOptionalAction, default=True, help="fill the caches first")
     parser.add_argument("--write", action="store_true", help="put the tables in docs/speed.md")
     parser.add_argument("--cold", action="store_true", help=argparse.SUPPRESS)
     settings = parser.parse_args()

@@ -23,10 +23,7 @@ TABLES = {
     ),
 }
 NAMES = [*published.MODELS, "grouped", *TABLES]
-NOT_FOR_PYRO = (
-    "garch",
-    *TABLES,
-)  # it fixes the moving support of the first, and cannot warm up on the others
+NOT_FOR_PYRO = ("garch", *TABLES)  # it fixes the moving support of the first, and cannot warm up on the others
 GROUPS = 300
 
 
@@ -72,9 +69,7 @@ def arrays(name, encoded):
     def plain(tensor):
         return None if tensor is None else tensor.numpy()
 
-    levels = {
-        key: (e.size, plain(e.level), plain(e.scale), plain(e.centring)) for key, e in design.levels.items()
-    }
+    levels = {key: (e.size, plain(e.level), plain(e.scale), plain(e.centring)) for key, e in design.levels.items()}
     shapes = plain(design.basis @ design.loadings)
     return (
         float(design.centre),

@@ -15,10 +15,7 @@ _forks = multiprocessing.get_context("forkserver")
 
 def open_track(cache):
     """Set where every system caches, and import them all in the process that runs are forked from."""
-    os.environ |= {
-        "PYTENSOR_FLAGS": f"base_compiledir={cache / 'pytensor'}",
-        "NUMBA_CACHE_DIR": str(cache / "numba"),
-    }
+    os.environ |= {"PYTENSOR_FLAGS": f"base_compiledir={cache / 'pytensor'}", "NUMBA_CACHE_DIR": str(cache / "numba")}
     os.environ["PYTHONWARNINGS"] = "ignore"
     _forks.set_forkserver_preload([f"{__package__}.with_{system}" for system in SYSTEMS])
 

@@ -20,14 +20,7 @@ def race(name, settings):
 
     def run(entrant, seed, stage, cap=settings.cap):
         given = problem if entrant[0] in ("pyrometer", "pyro") else arrays
-        row = {
-            "race": "nuts",
-            "model": name,
-            "system": entrant[0],
-            "variant": entrant[1],
-            "seed": seed,
-            "stage": stage,
-        }
+        row = {"race": "nuts", "model": name, "system": entrant[0], "variant": entrant[1], "seed": seed, "stage": stage}
         return row | _timed(settings.cache, entrant, name, given, seed, truth, cap)
 
     if truth is None:  # the reference is a long run of ours, which every peer's run is then held to
@@ -68,9 +61,7 @@ def _timed(cache, entrant, name, given, seed, truth, cap):
         mean_error, sd_error = map(float, errors(found, truth))
         row |= {"mean_error": mean_error, "sd_error": sd_error}
         if row["r_hat"] <= 1.01:
-            return row | (
-                {"rate": ess / seconds} if np.max([mean_error, sd_error]) <= 0.15 else {"fault": "wrong"}
-            )
+            return row | ({"rate": ess / seconds} if np.max([mean_error, sd_error]) <= 0.15 else {"fault": "wrong"})
         if system == "pyrometer" or draws >= MOST_DRAWS or row["r_hat"] > 1.1 or 2 * seconds > cap:
             return row | {"fault": "unmixed"}
         draws *= 2

@@ -17,27 +17,17 @@ def _markdown(table, ratios=()):
     table = table.reindex([name for name in NAMES if name in table.index] or table.index)
     means = {column: np.exp(np.log(table[column].dropna().astype(float)).mean()) for column in ratios}
     rows = [["", *table.columns], ["---", *["---:"] * len(table.columns)]]
-    rows += [
-        [name, *(v if isinstance(v, str) else _number(v) for v in row)] for name, row in table.iterrows()
-    ]
+    rows += [[name, *(v if isinstance(v, str) else _number(v) for v in row)] for name, row in table.iterrows()]
     if ratios:
-        rows.append(
-            ["**geometric mean**", *(f"**{_number(means[c])}**" if c in means else "" for c in table.columns)]
-        )
+        rows.append(["**geometric mean**", *(f"**{_number(means[c])}**" if c in means else "" for c in table.columns)])
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
 def nuts_table(rows):
-    rows = rows[rows.stage == "warm"].reindex(
-        columns=["model", "system", "variant", "rate", "fault", "seconds"]
-    )
+    rows = rows[rows.stage == "warm"].reindex(columns=["model", "system", "variant", "rate", "fault", "seconds"])
     rates = rows.pivot_table("rate", "model", ["system", "variant"], "median")
     faults = rows.dropna(subset="fault").groupby(["model", "system", "variant"]).fault.first()
-    names = {
-        ("pyrometer", "default"): "pyrometer",
-        **{p: " ".join(p) for p in PEERS},
-        ("pyro", "jit"): "Pyro",
-    }
+    names = {("pyrometer", "default"): "pyrometer", **{p: " ".join(p) for p in PEERS}, ("pyro", "jit"): "Pyro"}
     rates = rates.reindex(columns=list(names)).set_axis(list(names.values()), axis=1)
     table = rates.astype(object)
     for (model, *entrant), fault in faults.items():

@@ -22,9 +22,7 @@ class Evaluator:
         half = torch.randn(
             max(size + 8, 512 if size < 100 else 0), size, generator=torch.Generator().manual_seed(0)
         ).double()
-        half = (
-            torch.linalg.qr(half).Q * len(half) ** 0.5
-        )  # with exact second moments, a Gaussian target has no noise
+        half = torch.linalg.qr(half).Q * len(half) ** 0.5  # with exact second moments, a Gaussian target has no noise
         self.noise, self.margin = torch.cat([half, -half]), max(0.5, 0.01 * size)
 
     def __call__(self, places, loc, factor):
@@ -47,20 +45,12 @@ def race(name, settings):
         goal = max(elbo for curve, _ in runs for _, elbo in curve) - score.margin
         for seed, (curve, costs) in enumerate(runs):
             seconds = next((seconds for seconds, elbo in curve if elbo >= goal), settings.vi_cap)
-            yield label | {
-                "system": "pyrometer",
-                "variant": "default",
-                "seed": seed,
-                "seconds": seconds,
-                **costs,
-            }
+            yield label | {"system": "pyrometer", "variant": "default", "seed": seed, "seconds": seconds, **costs}
         for system, given in [("numpyro", arrays), ("pyro", problem)][: 1 if name == "garch" else 2]:
 
             def run(rate, seed, cap, system=system, given=given, family=family, goal=goal):
                 steps = heat(settings.cache, system, "vi", (name, given, family, rate, seed), cap)
-                return next(
-                    (s for s, value, done in steps if not done and s < cap and score(*value) >= goal), cap
-                )
+                return next((s for s, value, done in steps if not done and s < cap and score(*value) >= goal), cap)
 
             best, rate = settings.vi_cap, None
             for candidate in RATES:  # a later rate is stopped as soon as it cannot win
@@ -68,7 +58,11 @@ def race(name, settings):
                     next(heat(settings.cache, system, "vi", (name, given, family, candidate, 0), 60), None)
                 seconds = run(candidate, 0, best)
                 best, rate = (seconds, candidate) if seconds < best else (best, rate)
-            later = [run(rate, seed, settings.vi_cap) for seed in range(1, settings.seeds)] if rate and system != "pyro" else []
+            later = (
+                [run(rate, seed, settings.vi_cap) for seed in range(1, settings.seeds)]
+                if rate and system != "pyro"
+                else []
+            )
             for seed, seconds in enumerate([best, *later]):
                 yield label | {"system": system, "variant": str(rate), "seed": seed, "seconds": seconds}
 

@@ -23,18 +23,12 @@ def eight_schools(y, sigma):
 
 
 def ark(lags, y):
-    alpha, beta = (
-        sample("alpha", dist.Normal(0, 10)),
-        sample("beta", dist.Normal(0, 10).expand([lags.shape[1]])),
-    )
+    alpha, beta = (sample("alpha", dist.Normal(0, 10)), sample("beta", dist.Normal(0, 10).expand([lags.shape[1]])))
     sample("y", dist.Normal(alpha + lags @ beta, sample("sigma", dist.HalfCauchy(2.5))), obs=y)
 
 
 def diamonds(x, y):
-    b, intercept = (
-        sample("b", dist.Normal(0, 1).expand([x.shape[1]])),
-        sample("Intercept", dist.StudentT(3, 8, 10)),
-    )
+    b, intercept = (sample("b", dist.Normal(0, 1).expand([x.shape[1]])), sample("Intercept", dist.StudentT(3, 8, 10)))
     sigma = sample("sigma", dist.FoldedDistribution(dist.StudentT(3, 0, 10)))
     sample("y", dist.Normal(intercept + x @ b, sigma), obs=y)
 
@@ -77,11 +71,7 @@ def gauss_mix(y):
     mu = sample("mu", flat(constraints.ordered_vector, 2))
     numpyro.factor("mu_prior", dist.Normal(0, 2).log_prob(mu).sum())
     sigma, theta = sample("sigma", dist.HalfNormal(2).expand([2])), sample("theta", dist.Beta(5, 5))
-    sample(
-        "y",
-        dist.MixtureSameFamily(dist.Categorical(jnp.stack([theta, 1 - theta])), dist.Normal(mu, sigma)),
-        obs=y,
-    )
+    sample("y", dist.MixtureSameFamily(dist.Categorical(jnp.stack([theta, 1 - theta])), dist.Normal(mu, sigma)), obs=y)
 
 
 def german(x, y):
@@ -130,9 +120,7 @@ def _on_device(arrays):
 def nuts(name, arrays, variant, draws, seed):
     chains = os.cpu_count()
     kernel = NUTS(globals()[name], dense_mass=variant == "dense")
-    sampler = MCMC(
-        kernel, num_warmup=1000, num_samples=draws // chains, num_chains=chains, progress_bar=False
-    )
+    sampler = MCMC(kernel, num_warmup=1000, num_samples=draws // chains, num_chains=chains, progress_bar=False)
     sampler.run(jax.random.key(seed), *_on_device(arrays))
     return {site: np.asarray(values) for site, values in sampler.get_samples(group_by_chain=True).items()}
 
@@ -142,16 +130,12 @@ def vi(name, arrays, family, rate, seed, report):
     guide = (autoguide.AutoDiagonalNormal if family == "normal" else autoguide.AutoMultivariateNormal)(model)
     svi = SVI(model, guide, numpyro.optim.Adam(rate), Trace_ELBO())
     state = svi.init(jax.random.key(seed), *arrays)
-    advance = jax.jit(
-        lambda state, n: jax.lax.fori_loop(0, n, lambda _, s: svi.stable_update(s, *arrays)[0], state)
-    )
+    advance = jax.jit(lambda state, n: jax.lax.fori_loop(0, n, lambda _, s: svi.stable_update(s, *arrays)[0], state))
 
     def gaussian():
         params = {key: np.asarray(value) for key, value in svi.get_params(state).items()}
         places = guide._unpack_latent(jnp.arange(float(len(params["auto_loc"]))))
-        places = {
-            site.removesuffix("_share"): np.asarray(each).astype(int).ravel() for site, each in places.items()
-        }
+        places = {site.removesuffix("_share"): np.asarray(each).astype(int).ravel() for site, each in places.items()}
         return places, params["auto_loc"], params.get("auto_scale_tril", params.get("auto_scale"))
 
     steps = 0

@@ -67,9 +67,7 @@ def grouped(x, group, y):
 
 
 def additive(centre, unit, features, shapes, roughness, levels):
-    total = pm.Normal("intercept", centre, 2.5 * unit) + features @ pm.Normal(
-        "beta", 0, unit, shape=features.shape[1]
-    )
+    total = pm.Normal("intercept", centre, 2.5 * unit) + features @ pm.Normal("beta", 0, unit, shape=features.shape[1])
     total += shapes @ pm.Normal("curves", 0, roughness)
     for name, (size, level, scale, centring) in levels.items():
         if scale is None:

@@ -26,9 +26,7 @@ def _started(problem, seed):
 def nuts(name, problem, cap, draws, seed):
     """One chain, for as many of the draws as fit in `cap` seconds."""
     deadline, (_, start) = perf_counter() + cap, _started(problem, seed)
-    kernel = NUTS(
-        problem, init_strategy=start, max_plate_nesting=1, jit_compile=True, ignore_jit_warnings=True
-    )
+    kernel = NUTS(problem, init_strategy=start, max_plate_nesting=1, jit_compile=True, ignore_jit_warnings=True)
     kernel.setup(WARMUP)
     states = [kernel.initial_params]
     while len(states) <= WARMUP + draws and perf_counter() < deadline:

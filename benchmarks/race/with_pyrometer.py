@@ -28,7 +28,5 @@ def vi(name, problem, family, rate, seed, report):
         factor = fitted.frame.spread((fitted.log_stretch.exp()[:, None] * fitted.unit_lower()).T).T
         return places, fitted.frame(fitted.shift).numpy(), factor.numpy()
 
-    fit = pyrometer.api.fit(
-        problem, pmr.SVI(family, monitor=lambda guide: report(lambda: gaussian(guide))), seed=seed
-    )
+    fit = pyrometer.api.fit(problem, pmr.SVI(family, monitor=lambda guide: report(lambda: gaussian(guide))), seed=seed)
     return fit.seconds - fit.check_seconds, fit.check_seconds

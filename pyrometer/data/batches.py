@@ -79,11 +79,7 @@ class Batches:
                 yield table
 
     def _records(self, names: list[str] | None = None) -> Iterator[pa.RecordBatch]:
-        with (
-            reading(self.path),
-            self.path.open("rb") as stream,
-            pq.ParquetFile(stream, pre_buffer=False) as file,
-        ):
+        with reading(self.path), self.path.open("rb") as stream, pq.ParquetFile(stream, pre_buffer=False) as file:
             end = 0
             for record in file.iter_batches(_BATCH_CELLS // file.metadata.num_columns + 1, columns=names):
                 start, end = end, end + len(record)

@@ -157,9 +157,7 @@ def _entries(tokens: _Tokens) -> Iterator[_Entry]:
         yield _Entry(key, tokens.numbers(), tokens.line)
 
 
-def _node(
-    name: str, parents: tuple[str, ...], entries: list[_Entry], states: dict[str, tuple[str, ...]]
-) -> Node:
+def _node(name: str, parents: tuple[str, ...], entries: list[_Entry], states: dict[str, tuple[str, ...]]) -> Node:
     size, shape = len(states[name]), tuple(len(states[parent]) for parent in parents)
     table, given = np.full((*shape, size), np.nan), np.zeros(shape, bool)
     for entry in sorted(entries, key=lambda entry: entry.key == "default"):
@@ -167,9 +165,7 @@ def _node(
         wanted = table.size if entry.key == "table" else size
         if len(entry.values) != wanted:
             raise InputError(f"{where}: expected {wanted} probabilities but found {len(entry.values)}.")
-        values = (
-            np.array(entry.values).reshape(size, -1).T
-        )  # a `table` runs through the node's own states last
+        values = np.array(entry.values).reshape(size, -1).T  # a `table` runs through the node's own states last
         if not ((values >= 0).all() and (abs(values.sum(1) - 1) <= ROUNDING).all()):
             raise InputError(f"{where}: the probabilities of its states must be at least 0 and sum to 1.")
         if entry.key == "default":
@@ -191,9 +187,7 @@ def _row(
     if len(parents) == 1:
         key = (" ".join(key),)
     if len(key) != len(parents):
-        raise InputError(
-            f"{where}: expected a state for each of {len(parents)} parents but found {len(key)}."
-        )
+        raise InputError(f"{where}: expected a state for each of {len(parents)} parents but found {len(key)}.")
     for parent, state in zip(parents, key, strict=True):
         if state not in states[parent]:
             raise InputError(f"{where}: {unknown(f'state of {parent}', state, states[parent])}")

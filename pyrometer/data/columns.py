@@ -162,16 +162,12 @@ def as_dates(values: pd.Series, *, empty: bool = False, day_first: bool | None =
     shown = _day_first(texts)
     day_first = day_first if shown is None else shown
     if day_first is None:
-        unclear = np.array(
-            [bool(parts and int(parts[1]) != int(parts[3])) for parts in map(_YEAR_LAST.match, texts)]
-        )
+        unclear = np.array([bool(parts and int(parts[1]) != int(parts[3])) for parts in map(_YEAR_LAST.match, texts)])
         refuse(values, unclear[codes], "which could be day or month first", "Write dates as 2024-02-01.")
     written = [_year_first(text, bool(day_first)) if _DATE.match(text) else None for text in texts]
     days = _days(pd.to_datetime(written, format="ISO8601", utc=True, errors="coerce"))
     if others := [i for i, text in enumerate(written) if text and np.isnan(days[i])]:
-        days[others] = _days(
-            pd.to_datetime([written[i] for i in others], format="mixed", utc=True, errors="coerce")
-        )
+        days[others] = _days(pd.to_datetime([written[i] for i in others], format="mixed", utc=True, errors="coerce"))
     bad = np.isnan(days) & np.array([not is_blank(text) for text in texts])
     refuse(values, bad[codes], "which is not a date", "Write dates as 2024-02-01.")
     return _filled(values, days[codes], empty, "a date")

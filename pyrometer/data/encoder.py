@@ -82,9 +82,7 @@ class Category:
         new[-1] &= (codes == -1).any()
         if not new.any():
             return self, found[codes]
-        common_last = np.flatnonzero(new)[
-            np.argsort(np.bincount(codes % len(names), minlength=len(names))[new])
-        ]
+        common_last = np.flatnonzero(new)[np.argsort(np.bincount(codes % len(names), minlength=len(names))[new])]
         spellings = dict(zip(self._keys(names[common_last]), names[common_last], strict=True))
         added = {key: i for i, key in enumerate(sorted(spellings), len(self.levels))}
         found[new] = [added[key] for key in self._keys(names[new])]
@@ -134,11 +132,7 @@ class Encoder:
 
     @classmethod
     def learn(
-        cls,
-        table: pd.DataFrame,
-        ignore: Iterable[str] = (),
-        categorical: Iterable[str] = (),
-        ids: Iterable[str] = (),
+        cls, table: pd.DataFrame, ignore: Iterable[str] = (), categorical: Iterable[str] = (), ids: Iterable[str] = ()
     ) -> Encoder:
         """Every column not in `ignore` is a feature, of the kind that most of its cells show.
 
@@ -178,9 +172,7 @@ class Encoder:
 
     def blank(self, rows: int) -> Encoded:
         """Rows with every number empty and every level unseen."""
-        return Encoded(
-            np.full((rows, len(self.numbers)), np.nan), np.full((rows, len(self.categories)), UNSEEN)
-        )
+        return Encoded(np.full((rows, len(self.numbers)), np.nan), np.full((rows, len(self.categories)), UNSEEN))
 
     def _encoded(self, table: pd.DataFrame, codes: list[np.ndarray]) -> Encoded:
         numbers = np.array([number.read(table) for number in self.numbers], float)

@@ -28,7 +28,5 @@ def ordered(nodes: Mapping[str, Node]) -> Network:
     try:
         order = list(TopologicalSorter({name: node.parents for name, node in nodes.items()}).static_order())
     except CycleError as error:
-        raise InputError(
-            f"The network has a cycle: {' -> '.join(error.args[1])}. Remove one of these arcs."
-        ) from None
+        raise InputError(f"The network has a cycle: {' -> '.join(error.args[1])}. Remove one of these arcs.") from None
     return {name: nodes[name] for name in order}

@@ -108,10 +108,7 @@ def _family(name: str) -> Any:
 def _arguments(prior: torch.distributions.Distribution) -> dict[str, Any]:
     """The constructor arguments that rebuild `prior`, read back from its attributes."""
     if isinstance(prior, torch.distributions.Independent):
-        return {
-            "base_distribution": prior.base_dist,
-            "reinterpreted_batch_ndims": prior.reinterpreted_batch_ndims,
-        }
+        return {"base_distribution": prior.base_dist, "reinterpreted_batch_ndims": prior.reinterpreted_batch_ndims}
     parameters = inspect.signature(_family(type(prior).__name__).__init__).parameters
     given = {name: p for name, p in parameters.items() if name not in ("self", "validate_args")}
     required = [name for name, p in given.items() if p.default is p.empty]

@@ -99,9 +99,7 @@ def reading(what: object) -> Iterator[None]:
 
 def _check_bytes(size: int, most: int) -> None:
     if size > most:
-        raise InputError(
-            f"it unpacks to more than {most / 2**30:g} GiB, the limit for its format. Use a part of it."
-        )
+        raise InputError(f"it unpacks to more than {most / 2**30:g} GiB, the limit for its format. Use a part of it.")
 
 
 def _open_zip(path: Path) -> IO[bytes]:
@@ -112,12 +110,7 @@ def _open_zip(path: Path) -> IO[bytes]:
         return archive.open(names[0])
 
 
-_OPENERS: dict[str, Callable[..., Any]] = {
-    ".gz": gzip.open,
-    ".bz2": bz2.open,
-    ".xz": lzma.open,
-    ".zip": _open_zip,
-}
+_OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open, ".zip": _open_zip}
 
 
 def _read_text(path: Path) -> pd.DataFrame:
@@ -143,9 +136,7 @@ def _read_text(path: Path) -> pd.DataFrame:
             # Where the comma is the decimal mark, spreadsheets put semicolons between cells.
             return tabulate(((reader.line_num, cells) for cells in reader), None if separator == ";" else ".")
         except csv.Error as error:
-            raise InputError(
-                f"line {reader.line_num} is not valid CSV ({error}). Check its quotes."
-            ) from error
+            raise InputError(f"line {reader.line_num} is not valid CSV ({error}). Check its quotes.") from error
 
 
 def _read_parquet(path: Path) -> pd.DataFrame:
@@ -154,9 +145,7 @@ def _read_parquet(path: Path) -> pd.DataFrame:
     with path.open("rb") as stream, pq.ParquetFile(stream) as file:
         about = file.metadata
         check_size(about.num_rows, about.num_columns)
-        _check_bytes(
-            sum(about.row_group(i).total_byte_size for i in range(about.num_row_groups)), MOST_PARQUET_BYTES
-        )
+        _check_bytes(sum(about.row_group(i).total_byte_size for i in range(about.num_row_groups)), MOST_PARQUET_BYTES)
         return file.read().to_pandas(self_destruct=True, split_blocks=True)
 
 

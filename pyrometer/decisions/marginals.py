@@ -39,9 +39,7 @@ def faults(fit: Fit) -> pd.DataFrame:
         raise Unsupported("faults needs a fit of fault_diagnosis. For any discrete model, see marginals.")
     normal: dict[str, int] = {}
     for name, node in scenario.network.items():
-        normal[name] = int(
-            scenario.concentration(name)[tuple(normal[each] for each in node.parents)].argmax()
-        )
+        normal[name] = int(scenario.concentration(name)[tuple(normal[each] for each in node.parents)].argmax())
     roots = [name for name, node in scenario.network.items() if not node.parents]
     found = marginals(fit)
     rows = [

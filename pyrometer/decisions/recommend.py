@@ -82,9 +82,7 @@ def _ids(values: object, name: str, known: Ids) -> list[str]:
     return respelled(cells, np.append(as_ids(cells), ""), known.names, known.places)[:-1].tolist()
 
 
-def _shortlist(
-    traits: Traits, own: np.ndarray, allowed: np.ndarray, k: int, draw: int, reach: float
-) -> np.ndarray:
+def _shortlist(traits: Traits, own: np.ndarray, allowed: np.ndarray, k: int, draw: int, reach: float) -> np.ndarray:
     """Enough of the allowed items to hold the best `k`, judged with the items' mean traits."""
     items, count = np.flatnonzero(allowed), 2 * k + SHORTLIST
     if count >= len(items):

@@ -12,12 +12,7 @@ from pyrometer.models.regression.yes_no import YesNoRegression
 
 
 def triage(
-    fit: Fit,
-    data: Any,
-    cost_default: float = 5.0,
-    cost_decline: float = 1.0,
-    budget: float = 0.1,
-    level: float = 0.9,
+    fit: Fit, data: Any, cost_default: float = 5.0, cost_decline: float = 1.0, budget: float = 0.1, level: float = 0.9
 ) -> pd.DataFrame:
     """A decision for each row, from the costs of approving a defaulter and of declining a payer.
 

@@ -29,9 +29,7 @@ def agreement(draws: Sites, reference: Sites, weights: np.ndarray | None = None)
     the sd of log sd_ratio if the reference had one effective draw.
     """
     parts = []
-    for name in (
-        name for name in reference if name in draws and draws[name].shape[2:] == reference[name].shape[2:]
-    ):
+    for name in (name for name in reference if name in draws and draws[name].shape[2:] == reference[name].shape[2:]):
         shape = reference[name].shape[2:]
         own, other = (
             each[name].reshape(np.prod(each[name].shape[:2]), -1).astype(float) for each in (draws, reference)
@@ -52,11 +50,7 @@ def _continuous(own: np.ndarray, other: np.ndarray, share: np.ndarray) -> dict[s
         sd = np.sqrt(share @ (other - mean) ** 2)
         order = other.argsort(0)
         reached = share[order].cumsum(0)
-        ranks = (
-            np.column_stack([np.searchsorted(each, _LEVELS) for each in reached.T])
-            if other.size
-            else order[:50]
-        )
+        ranks = np.column_stack([np.searchsorted(each, _LEVELS) for each in reached.T]) if other.size else order[:50]
         quantiles = np.take_along_axis(other, np.take_along_axis(order, ranks, 0), 0)
         return {
             "mean_error": np.abs(own.mean(0) - mean) / sd,

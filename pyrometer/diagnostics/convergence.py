@@ -47,9 +47,7 @@ def mixing(draws: Mapping[str, np.ndarray], superchains: int = 0) -> pd.DataFram
             table[varies, 0] = array_stats.ess(values, method="bulk")
             table[varies, 1] = array_stats.ess(values, method="tail", prob=(0.05, 0.95))
             groups = np.arange(values.shape[1]) * superchains // values.shape[1]
-            table[varies, 2] = (
-                array_stats.rhat_nested(values, groups) if superchains else array_stats.rhat(values)
-            )
+            table[varies, 2] = array_stats.rhat_nested(values, groups) if superchains else array_stats.rhat(values)
     return pd.DataFrame(table, index=names, columns=["ess_bulk", "ess_tail", "r_hat"])
 
 
@@ -74,15 +72,11 @@ def suspects(draws: Mapping[str, np.ndarray], most: int, superchains: int = 0) -
     ranks = []
     for parts in (2, 10):
         length = values.shape[2] // parts
-        stretches = [
-            each[..., : parts * length].reshape(len(values), -1, length) for each in (values, folded)
-        ]
+        stretches = [each[..., : parts * length].reshape(len(values), -1, length) for each in (values, folded)]
         with np.errstate(divide="ignore", invalid="ignore"):
             unevenness = np.fmax(*(each.mean(2).var(1) / each.var(2).mean(1) for each in stretches))
         ranks.append(np.argsort(np.argsort(-np.nan_to_num(unevenness))))
-    return mixing(
-        {names[index]: values[index] for index in np.argsort(np.minimum(*ranks))[:most]}, superchains
-    )
+    return mixing({names[index]: values[index] for index in np.argsort(np.minimum(*ranks))[:most]}, superchains)
 
 
 def review_mixing(table: pd.DataFrame, ess: float, r_hat: float = R_HAT_LIMIT) -> Diagnostics:

@@ -47,13 +47,9 @@ class Amortized(Guide):
         self.local = [name for name in space.latents if self.plate in space.structure(name)[1]]
         self.choices = {name: Choices(space, name, "amortized") for name in space.discrete}
         if any(latent.transform is None for latent in space.latents.values()):
-            raise Unsupported(
-                "amortized cannot follow a support that depends on another latent. Use normal or nuts."
-            )
+            raise Unsupported("amortized cannot follow a support that depends on another latent. Use normal or nuts.")
         if any(self.plate not in each.frames for each in self.choices.values()):
-            raise Unsupported(
-                "amortized serves discrete sites only if each row has its own. Use gumbel or nuts."
-            )
+            raise Unsupported("amortized serves discrete sites only if each row has its own. Use gumbel or nuts.")
         space.require_enumerable(instead="gumbel or gibbs", summed=False)
 
     def _rows_first(self, space: Space, name: str, value: Tensor) -> Tensor:
@@ -62,13 +58,10 @@ class Amortized(Guide):
     def _features(self, space: Space) -> Tensor:
         observed = [
             self._rows_first(
-                space,
-                name,
-                site["value"].expand(torch.broadcast_shapes(site["fn"].shape(), site["value"].shape)),
+                space, name, site["value"].expand(torch.broadcast_shapes(site["fn"].shape(), site["value"].shape))
             )
             for name, site in space.found.observed.items()
-            if any(frame.name == self.plate.name for frame in site["cond_indep_stack"])
-            and site["value"].numel()
+            if any(frame.name == self.plate.name for frame in site["cond_indep_stack"]) and site["value"].numel()
         ]
         if not observed:
             raise InputError("The amortized guide reads each row's observations, and these rows have none.")
@@ -86,9 +79,7 @@ class Amortized(Guide):
         kept = space.flat(lambda latent: torch.tensor(self.plate not in latent.frames)).bool()
         sd = frame.conditional_sd()
         factor = torch.linalg.qr(frame.factor[kept].T).R.T if frame.dense and kept.any() else sd[kept]
-        self.gaussian = Gaussian(
-            Frame(frame.loc[kept], factor, frame.shrink), correlated=0 < int(kept.sum()) <= 100
-        )
+        self.gaussian = Gaussian(Frame(frame.loc[kept], factor, frame.shrink), correlated=0 < int(kept.sum()) <= 100)
         starts = self._starts(frame.loc, (sd * frame.shrink).log())
         self.shapes = [each.shape[1:] for each in starts]
         wanted = torch.cat([each.reshape(len(features), -1) for each in starts], 1)
@@ -150,14 +141,9 @@ class Amortized(Guide):
             fixed = log_scale.detach()
             log_q = log_q + standard_log_density((deviation / fixed.exp()).flatten()) - fixed.sum()
             self._map(placed, name, (loc + deviation).movedim(0, self._row_dim(name)))
-        log_q, placed.log_jacobian = (
-            scale * log_q + self.gaussian.log_density(whitened),
-            scale * placed.log_jacobian,
-        )
+        log_q, placed.log_jacobian = (scale * log_q + self.gaussian.log_density(whitened), scale * placed.log_jacobian)
         sizes = [self.space.latents[name].shape.numel() for name in self.shared]
-        for name, free in zip(
-            self.shared, self.gaussian.frame(whitened).split(sizes) if sizes else [], strict=True
-        ):
+        for name, free in zip(self.shared, self.gaussian.frame(whitened).split(sizes) if sizes else [], strict=True):
             self._map(placed, name, free.reshape(self.space.latents[name].shape))
         logits = {name: next(outputs).movedim(0, self.plate.dim - 1).log_softmax(-1) for name in self.choices}
         return placed, log_q, logits, scale
@@ -169,19 +155,14 @@ class Amortized(Guide):
         placed, log_q, tables, scale = self._encode(batches)
         for name, logits in tables.items():
             chosen = hard(logits)
-            placed.values[name], log_q = (
-                self.choices[name].value(chosen),
-                log_q + scale * (chosen * logits).sum(),
-            )
+            placed.values[name], log_q = (self.choices[name].value(chosen), log_q + scale * (chosen * logits).sum())
         return placed, log_q
 
     def objective(self, step: Step) -> Tensor:
         placed, log_q, tables, scale = self._encode(step.batches)
         log_q = log_q + scale * sum((logits.exp() * logits).sum() for logits in tables.values())
         with rows(step.batches):
-            density = Joint(self.space.trace(placed)).weighted(
-                {name: each.exp() for name, each in tables.items()}
-            )
+            density = Joint(self.space.trace(placed)).weighted({name: each.exp() for name, each in tables.items()})
         return density + placed.log_jacobian - log_q
 
     def _enter(self, *args: Any, **kwargs: Any) -> None:
@@ -197,11 +178,7 @@ class Amortized(Guide):
 
     def encoder(self) -> dict[str, Tensor]:
         """The trained encoder, as tensors that `restored` takes."""
-        return {
-            name: each.cpu().clone()
-            for name, each in self.state_dict().items()
-            if not name.startswith("gaussian")
-        }
+        return {name: each.cpu().clone() for name, each in self.state_dict().items() if not name.startswith("gaussian")}
 
     @classmethod
     def restored(cls, space: Space, encoder: Mapping[str, Tensor]) -> "Amortized":

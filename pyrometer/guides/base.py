@@ -50,10 +50,7 @@ class Guide(nn.Module):
 
     def __new__(cls, _model: Any = None, *args: Any, **kwargs: Any) -> Self:
         guide = super().__new__(cls)
-        guide.__dict__["settings"] = (
-            args,
-            {name: value for name, value in kwargs.items() if name != "model"},
-        )
+        guide.__dict__["settings"] = (args, {name: value for name, value in kwargs.items() if name != "model"})
         return guide
 
     def untrained(self, model: Callable[..., Any]) -> Self:
@@ -129,13 +126,9 @@ class Guide(nn.Module):
     def loss(self, model: Any, guide: Any, *args: Any, **kwargs: Any) -> Tensor:
         """The loss for `pyro.infer.SVI`. It honours the `subsample_size` of the model's plates."""
         self._enter(*args, **kwargs)
-        batches = {
-            name: torch.randperm(size)[:asked] for name, (size, asked) in self.space.plates.items() if asked
-        }
+        batches = {name: torch.randperm(size)[:asked] for name, (size, asked) in self.space.plates.items() if asked}
         self.age += 1
-        steps = [
-            Step(batches, torch.tensor(particle), torch.tensor(self.age)) for particle in range(self.strata)
-        ]
+        steps = [Step(batches, torch.tensor(particle), torch.tensor(self.age)) for particle in range(self.strata)]
         return -torch.stack([self.objective(step) for step in steps]).mean()
 
     def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
@@ -147,10 +140,7 @@ class Guide(nn.Module):
         log_q = torch.stack([density for _, density in draws]).reshape(batch)
         pyro.sample("_density", dist.Delta(torch.zeros_like(log_q), log_q), infer=AUXILIARY)
         plates: dict[str, Any] = {}
-        return {
-            name: self._emit(name, [values[name] for values, _ in draws], batch, plates)
-            for name in draws[0][0]
-        }
+        return {name: self._emit(name, [values[name] for values, _ in draws], batch, plates) for name in draws[0][0]}
 
     def sample_sites(self) -> tuple[dict[str, Tensor], Tensor]:
         """A draw of the sites in the model's own space, and its log density."""

@@ -37,10 +37,7 @@ class Flow(Guide):
         # The split of mass between modes moves the ELBO very little, so it takes a quiet gradient and time to settle.
         self.particles, self.annealing = (512, 300) if size <= 2 else (8, 0)
         self.gaussian = Gaussian(_covering(frames), correlated=size <= 100)
-        spline: dict[str, Any] = {
-            "univariate": MonotonicRQSTransform,
-            "shapes": [(_BINS,), (_BINS,), (_BINS - 1,)],
-        }
+        spline: dict[str, Any] = {"univariate": MonotonicRQSTransform, "shapes": [(_BINS,), (_BINS,), (_BINS - 1,)]}
         kinds = [spline, {}, {}, spline] if size <= _SPLINES_UP_TO else [{}, {}]
         orders = [torch.arange(size), torch.arange(size).flip(0)]
         layers: Any = nn.ModuleList(

@@ -97,13 +97,9 @@ class Foreign(Guide):
         with rows(step.batches):
             model = self.space.trace(self._placed(guide))
         joint, sites = Joint(model), list(sample_sites(guide))
-        log_q = sum(
-            (log_prob(site) if site["fn"].has_rsample else log_prob(site).detach()).sum() for site in sites
-        )
+        log_q = sum((log_prob(site) if site["fn"].has_rsample else log_prob(site).detach()).sum() for site in sites)
         elbo = joint.summed() - log_q
-        scores = [
-            (s["cond_indep_stack"], s["fn"].log_prob(s["value"])) for s in sites if not s["fn"].has_rsample
-        ]
+        scores = [(s["cond_indep_stack"], s["fn"].log_prob(s["value"])) for s in sites if not s["fn"].has_rsample]
         if joint.factors:  # summing out ties the rows' terms together
             return Particle(elbo, [((), elbo.detach())], scores)
         return Particle(elbo, terms_of(model) + terms_of(guide, -1), scores)

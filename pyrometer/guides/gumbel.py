@@ -45,9 +45,7 @@ class Choices:
     def value(self, weights: Tensor) -> Tensor:
         if isinstance(self.base, dist.Categorical):
             return weights.argmax(-1)
-        return (weights[..., 1] if isinstance(self.base, dist.Bernoulli) else weights).to(
-            self.site["value"].dtype
-        )
+        return (weights[..., 1] if isinstance(self.base, dist.Bernoulli) else weights).to(self.site["value"].dtype)
 
     def batch_of(self, logits: Tensor, batches: Mapping[str, Tensor]) -> tuple[Tensor, float]:
         """The logits of the rows in the batch, and how many rows each stands for."""
@@ -88,18 +86,14 @@ class Gumbel(Normal):
         super().__init__(model)
         if estimator not in get_args(Estimator):
             raise unknown("estimator", estimator, get_args(Estimator))
-        self.hot, self.cold = (
-            (temperature, temperature) if isinstance(temperature, int | float) else temperature
-        )
+        self.hot, self.cold = (temperature, temperature) if isinstance(temperature, int | float) else temperature
         if min(self.hot, self.cold) <= 0:
             raise InputError(f"temperature must be above 0, not {temperature!r}.")
         self.estimator, self.annealing = estimator, annealing if estimator == "relaxed" else 0
 
     def require(self, space: Space) -> None:
         if not space.discrete:
-            raise Unsupported(
-                "gumbel is for models with discrete latents, and this has none. Use normal or nuts."
-            )
+            raise Unsupported("gumbel is for models with discrete latents, and this has none. Use normal or nuts.")
         self.choices = {name: Choices(space, name, "gumbel") for name in space.discrete}
         self.tabled = space.enumeration_fault(summed=False) is None
         indexed = any(isinstance(each.base, dist.Categorical) for each in self.choices.values())
@@ -109,23 +103,16 @@ class Gumbel(Normal):
     def build(self, frames: Sequence[Frame]) -> None:
         super().build(frames)
         logits = {name: torch.zeros(each.shape, dtype=torch.float64) for name, each in self.choices.items()}
-        if (
-            self.tabled
-        ):  # one round of coordinate ascent: from even odds, the first steps would merge the classes
+        if self.tabled:  # one round of coordinate ascent: from even odds, the first steps would merge the classes
             even = {name: each.softmax(-1).requires_grad_() for name, each in logits.items()}
             with rows():
                 density = Joint(self.space.trace(Placed(self.space, self.frame.loc))).weighted(even)
             logits = dict(zip(even, torch.autograd.grad(density, list(even.values())), strict=True))
-        self.slow_logits = nn.ParameterList(
-            each.log_softmax(-1).clamp(min=-20) / _PACE for each in logits.values()
-        )
+        self.slow_logits = nn.ParameterList(each.log_softmax(-1).clamp(min=-20) / _PACE for each in logits.values())
 
     def log_probabilities(self) -> dict[str, Tensor]:
         """Each discrete site's log probabilities, with the classes last."""
-        return {
-            name: (_PACE * slow).log_softmax(-1)
-            for name, slow in zip(self.choices, self.slow_logits, strict=True)
-        }
+        return {name: (_PACE * slow).log_softmax(-1) for name, slow in zip(self.choices, self.slow_logits, strict=True)}
 
     def propose(self, batches: Mapping[str, Tensor]) -> tuple[Placed, Tensor]:
         (flat, log_q), given = self.draw(), {}
@@ -138,8 +125,7 @@ class Gumbel(Normal):
     def objective(self, step: Step) -> Tensor:
         flat, log_q = self.draw()
         tables = {
-            name: self.choices[name].batch_of(each, step.batches)
-            for name, each in self.log_probabilities().items()
+            name: self.choices[name].batch_of(each, step.batches) for name, each in self.log_probabilities().items()
         }
         if self.estimator == "score":
             return scored(lambda: self._particle(flat, tables, step)) - log_q
@@ -149,9 +135,7 @@ class Gumbel(Normal):
             for name, (logits, _) in tables.items()
         }
         # The same weights average log q, so at the optimum the relaxation brings neither bias nor noise.
-        log_q = log_q + sum(
-            scale * (weights[n] * logits.detach()).sum() for n, (logits, scale) in tables.items()
-        )
+        log_q = log_q + sum(scale * (weights[n] * logits.detach()).sum() for n, (logits, scale) in tables.items())
         if not self.tabled:
             given = {name: self.choices[name].value(each) for name, each in weights.items()}
             return self._relaxed_density(Placed(self.space, flat, given=given), step) - log_q

@@ -82,9 +82,7 @@ class Joint:
             else:
                 terms.append(factor.table.double().sum())
                 priors += [] if site["is_observed"] else terms[-1:]
-        self.rest, self.prior = (
-            sum(each[1:], each[0]) if each else self._zero(terms) for each in (terms, priors)
-        )
+        self.rest, self.prior = (sum(each[1:], each[0]) if each else self._zero(terms) for each in (terms, priors))
 
     def _zero(self, terms: list[Tensor]) -> Tensor:
         beside = [*terms, *(factor.table for factor in self.factors)]
@@ -116,7 +114,9 @@ class Joint:
         given = [torch.as_tensor(site["scale"], dtype=torch.float64) for site in self.discrete.values()]
         scales = {float(limit) for each in given for limit in each.aminmax()}
         if len(scales) > 1:
-            raise Unsupported("Discrete sites whose scales differ, from site to site or row to row, cannot be summed out")
+            raise Unsupported(
+                "Discrete sites whose scales differ, from site to site or row to row, cannot be summed out"
+            )
         scale, tables = scales.pop(), dict[tuple[str, str], Tensor]()
         for table, variables, plates in self.factors:
             tables[variables, plates] = tables.get((variables, plates), 0) + table / scale
@@ -129,9 +129,7 @@ class Joint:
         scale, tables = self._unscaled()
         plates = "".join(factor.plates for factor in self.factors)
         equation = ",".join(map("".join, tables)) + "->"
-        [total] = plated_einsum(
-            equation, *tables.values(), plates=plates, backend="pyro.ops.einsum.torch_log"
-        )
+        [total] = plated_einsum(equation, *tables.values(), plates=plates, backend="pyro.ops.einsum.torch_log")
         return self.rest + scale * total
 
     def drawn(self) -> dict[str, Tensor]:

@@ -36,9 +36,7 @@ class Laplace(Guide):
         def energy(shift: Tensor) -> Tensor:
             return -self.space.log_density(Placed(self.space, self.frame(shift)))
 
-        hessian = torch.as_tensor(torch.autograd.functional.hessian(energy, self.shift.detach())).nan_to_num(
-            0, 0, 0
-        )
+        hessian = torch.as_tensor(torch.autograd.functional.hessian(energy, self.shift.detach())).nan_to_num(0, 0, 0)
         curvatures, axes = torch.linalg.eigh((hessian + hessian.T) / 2)
         curved = curvatures > _FLAT * curvatures.max().clamp(min=_FLAT)
         curvatures = torch.where(curved, curvatures, 1)

@@ -34,8 +34,6 @@ class LowRank(Normal):
     def draw(self) -> tuple[Tensor, Tensor]:
         columns = self.frame.spread(self.directions).T / self.space.size**0.5
         zero = torch.zeros_like(self.shift)
-        family = torch.distributions.LowRankMultivariateNormal(
-            zero, columns, self.scale**2, validate_args=False
-        )
+        family = torch.distributions.LowRankMultivariateNormal(zero, columns, self.scale**2, validate_args=False)
         deviation = family.rsample()
         return self.loc + deviation, family.log_prob(deviation)

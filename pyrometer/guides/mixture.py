@@ -41,9 +41,7 @@ class Mixture(Guide):
         [frame], count = super().blind_frames(), self.asked or 4
         order = torch.rand(count, self.space.size).argsort(0)
         spread = self.space.flat(lambda latent: latent.spread)
-        return [
-            replace(frame, loc=frame.loc + spread * 8 * ((k + 0.5) / count - 0.5), shrink=0.5) for k in order
-        ]
+        return [replace(frame, loc=frame.loc + spread * 8 * ((k + 0.5) / count - 0.5), shrink=0.5) for k in order]
 
     def build(self, frames: Sequence[Frame]) -> None:
         self.strata = self.asked or (4 if len(frames) <= 4 else 8)
@@ -59,12 +57,8 @@ class Mixture(Guide):
 
     def _draw_from(self, component: Tensor) -> tuple[Tensor, Tensor]:
         noise = torch.randn_like(self.components[0].shift)
-        flat = torch.stack([each.frame(each.whitened(noise)) for each in self.components]).index_select(
-            0, component
-        )[0]
-        densities = [
-            each.log_density(back(flat)) for each, back in zip(self.components, self.inverses, strict=True)
-        ]
+        flat = torch.stack([each.frame(each.whitened(noise)) for each in self.components]).index_select(0, component)[0]
+        densities = [each.log_density(back(flat)) for each, back in zip(self.components, self.inverses, strict=True)]
         return flat, (torch.stack(densities) + self.logits.detach().log_softmax(0)).logsumexp(0)
 
     def draw(self) -> tuple[Tensor, Tensor]:
@@ -86,7 +80,5 @@ class Mixture(Guide):
         component = next(self.chosen)
         flat, log_q = self._draw_from(component)
         placed = self.space.constrain(flat)
-        counted = self.logits.detach().log_softmax(0)[component][
-            0
-        ]  # Pyro has added the component's own density
+        counted = self.logits.detach().log_softmax(0)[component][0]  # Pyro has added the component's own density
         return placed.values, log_q - placed.log_jacobian - counted

@@ -34,11 +34,7 @@ class Placed(Messenger):
     """
 
     def __init__(
-        self,
-        space: Space,
-        flat: Tensor,
-        centring: Tensor | None = None,
-        given: Mapping[str, Tensor] | None = None,
+        self, space: Space, flat: Tensor, centring: Tensor | None = None, given: Mapping[str, Tensor] | None = None
     ) -> None:
         super().__init__()
         self.space, self.flat, self.centring = space, flat, centring
@@ -76,9 +72,7 @@ class Placed(Messenger):
         self.log_jacobian = self.log_jacobian + ((1 - weight) * log_scale).double().sum()
         deviation = ((1 - weight) * log_scale).exp() * (free - weight * loc)
         if joint:  # earlier elements lend their correlation, as far as this one is non-centred
-            deviation = deviation + (1 - weight) * (
-                fn.scale_tril.tril(-1) * (deviation / scale)[..., None, :]
-            ).sum(-1)
+            deviation = deviation + (1 - weight) * (fn.scale_tril.tril(-1) * (deviation / scale)[..., None, :]).sum(-1)
         return loc + deviation
 
 

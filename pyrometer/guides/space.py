@@ -52,11 +52,7 @@ class Space:
         given = values | {name: each["value"] for name, each in self.discrete.items()}
         with torch.enable_grad(), poutine.block():
             density = self.log_density(Placed(self, value.new_zeros(0), given=given))
-        slope = (
-            torch.autograd.grad(density, value, materialize_grads=True)[0]
-            if density.requires_grad
-            else 0 * value
-        )
+        slope = torch.autograd.grad(density, value, materialize_grads=True)[0] if density.requires_grad else 0 * value
         kept = torch.as_tensor(site["mask"], device=self.device)[(..., *[None] * site["fn"].event_dim)]
         return not torch.where(kept, 0, slope).any()
 
@@ -118,9 +114,7 @@ class Space:
             with poutine.block(), rows():
                 sites = self.trace(poutine.condition(data=dict(values))).nodes
             transforms = {name: to_support(sites[name]["fn"]) for name in transforms}
-        return torch.cat(
-            [transform.inv(values[name]).flatten().double() for name, transform in transforms.items()]
-        )
+        return torch.cat([transform.inv(values[name]).flatten().double() for name, transform in transforms.items()])
 
     def complete(self, values: Mapping[str, Tensor], wanted: list[str]) -> dict[str, Tensor]:
         """`values`, with the `wanted` deterministic sites, and the missing discrete ones drawn given the rest."""
@@ -188,10 +182,7 @@ class Space:
                     trace = self.trace(Placed(self, self.anywhere()))
                 for site in sample_sites(trace):
                     shape = log_prob(site).shape
-                    if any(
-                        f.name == name and f.vectorized and shape[f.dim] != size
-                        for f in site["cond_indep_stack"]
-                    ):
+                    if any(f.name == name and f.vectorized and shape[f.dim] != size for f in site["cond_indep_stack"]):
                         raise ValueError(f"site {site['name']!r} has shape {tuple(shape)}")
             except (ValueError, RuntimeError, IndexError) as error:
                 raise Unsupported(advice) from error

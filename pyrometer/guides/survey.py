@@ -188,9 +188,7 @@ class Survey(Messenger):
             return
         if getattr(unwrapped(fn), "__dict__", {}).get("_validate_args") is False:  # the model's own choice
             return
-        finite = (
-            value.isfinite().reshape(*value.shape[: value.ndim - fn.event_dim], -1) if value.numel() else None
-        )
+        finite = value.isfinite().reshape(*value.shape[: value.ndim - fn.event_dim], -1) if value.numel() else None
         masked_within = isinstance(getattr(fn, "base_dist", None), dist.MaskedDistribution)
         if finite is None or masked_within or "NanMasked" in type(unwrapped(fn)).__name__:
             return

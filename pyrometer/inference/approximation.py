@@ -43,9 +43,7 @@ class Approximation(Posterior):
         self.wanted, self.notes = kept_sites(self.space)
         size = self.space.size + sum(site["value"].numel() for site in self.space.discrete.values())
         size += sum(self.space.found.deterministic[name].numel() for name in self.wanted)
-        self.count = int(
-            np.clip(_MOST_VALUES // max(size, 1), _FEWEST_DRAWS, _DRAWS * (4 if size <= 3 else 1))
-        )
+        self.count = int(np.clip(_MOST_VALUES // max(size, 1), _FEWEST_DRAWS, _DRAWS * (4 if size <= 3 else 1)))
         self._draws: Sites | None = None
         with self.active():
             self.params = {name: pyro.param(name).numpy(force=True).copy() for name in objective.named}
@@ -80,12 +78,8 @@ class Approximation(Posterior):
     def draws(self) -> Sites:
         if self._draws is None:
             drawn = self.sample(self.sites, self.count, stream=2)
-            large = self.count < _DRAWS and all(
-                each.dtype == torch.float32 for each in self.space.latents.values()
-            )
-            self._draws = as_chain(
-                {n: v.float() if large and v.is_floating_point() else v for n, v in drawn.items()}
-            )
+            large = self.count < _DRAWS and all(each.dtype == torch.float32 for each in self.space.latents.values())
+            self._draws = as_chain({n: v.float() if large and v.is_floating_point() else v for n, v in drawn.items()})
         return self._draws
 
     def moments(self, site: str) -> tuple[np.ndarray, np.ndarray]:
@@ -93,8 +87,7 @@ class Approximation(Posterior):
         if type(self.guide) is Normal and latent and latent.unbounded:
             with self.active():
                 loc, scale = (
-                    each[self.space.spans[site]].reshape(latent.shape)
-                    for each in (self.guide.loc, self.guide.scale)
+                    each[self.space.spans[site]].reshape(latent.shape) for each in (self.guide.loc, self.guide.scale)
                 )
             return loc.numpy(force=True), scale.numpy(force=True)
         return super().moments(site)
@@ -102,9 +95,7 @@ class Approximation(Posterior):
     def storable(self) -> Posterior:
         if isinstance(self.guide, Amortized):
             with self.active():
-                return Encoded(
-                    self.draws(), encoder=self.guide.encoder(), observed=tuple(self.space.found.observed)
-                )
+                return Encoded(self.draws(), encoder=self.guide.encoder(), observed=tuple(self.space.found.observed))
         exact = {name: self.moments(name) for name, latent in self.space.latents.items() if latent.unbounded}
         return Draws(self.draws(), exact if type(self.guide) is Normal else {})
 

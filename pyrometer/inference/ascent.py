@@ -84,9 +84,7 @@ class Ascent:
         gain, noise = new - old, sqrt(old_error**2 + error**2)
         # A slow climb hides in one window's noise, so a travelling parameter holds the rate, while that pays.
         pays = len(self.levels) < 12 or new - self.levels[-12][0] > max(2 * noise, _NEGLIGIBLE)
-        travelling = (
-            bool((drift > 0.4).any()) and gain > -noise and pays and max(20 * gain, noise) > _NEGLIGIBLE
-        )
+        travelling = bool((drift > 0.4).any()) and gain > -noise and pays and max(20 * gain, noise) > _NEGLIGIBLE
         improving = travelling or gain > max(2 * noise, _NEGLIGIBLE)
         self.converged = not improving and self.halvings >= _HALVINGS and self.fresh
         self.fresh = not improving

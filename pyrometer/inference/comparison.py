@@ -94,9 +94,7 @@ class Comparison:
 
     def distances(self) -> pd.DataFrame:
         """Each site's greatest distance from the reference, a column for each method."""
-        return pd.DataFrame(
-            {name: table.groupby("site").distance.max() for name, table in self.agreements.items()}
-        )
+        return pd.DataFrame({name: table.groupby("site").distance.max() for name, table in self.agreements.items()})
 
 
 def hold_out(problem: Problem, test: Any, seed: int) -> tuple[Problem, Any]:
@@ -123,16 +121,11 @@ def compared(jobs: Mapping[str, Job], mapper: Callable[[Sequence[Job]], Iterable
     problem, _, context, test = next(iter(jobs.values()))
     began = perf_counter()
     with context.isolated():
-        baseline = (
-            problem.scenario.baseline(problem.data, test) if problem.scenario and test is not None else None
-        )
+        baseline = problem.scenario.baseline(problem.data, test) if problem.scenario and test is not None else None
     baseline_seconds = perf_counter() - began
     fits = _on_equal_terms({name: trial.fit for name, trial in trials.items() if trial.fit}, problem, context)
     sound = [
-        name
-        for kind in _REFERENCES
-        for name, fit in fits.items()
-        if fit.method.name == kind and fit.diagnostics.ok
+        name for kind in _REFERENCES for name, fit in fits.items() if fit.method.name == kind and fit.diagnostics.ok
     ]
     reference = sound[0] if sound else None
     agreements = _agreements(problem, fits, reference)
@@ -140,34 +133,18 @@ def compared(jobs: Mapping[str, Job], mapper: Callable[[Sequence[Job]], Iterable
     for name, trial in trials.items():
         if name not in fits:
             cause = (
-                trial.error
-                if isinstance(trial.error, InputError)
-                else f"{type(trial.error).__name__}: {trial.error}"
+                trial.error if isinstance(trial.error, InputError) else f"{type(trial.error).__name__}: {trial.error}"
             )
             rows[name] = {"ok": False, "verdict": f"failed: {cause}"}
             continue
-        fits[name] = _reviewed(
-            fits[name], trial, baseline, agreements.get(name), fits.get(reference or ""), test
-        )
+        fits[name] = _reviewed(fits[name], trial, baseline, agreements.get(name), fits.get(reference or ""), test)
         rows[name] = _row(fits[name], trial.scores, agreements.get(name), is_reference=name == reference)
     if baseline:
         verdict = "baseline: a point estimate, with no posterior"
-        rows[baseline.name] = {
-            "seconds": baseline_seconds,
-            **baseline.scores,
-            "ok": False,
-            "verdict": verdict,
-        }
+        rows[baseline.name] = {"seconds": baseline_seconds, **baseline.scores, "ok": False, "verdict": verdict}
     table = pd.DataFrame(list(rows.values()), pd.Index(list(rows), name="method"))
     scores = [column for column in table if column not in (*FIGURES, "ok", "verdict")]
-    return (
-        table.reindex(columns=[*FIGURES, *scores, "ok", "verdict"]),
-        fits,
-        problem,
-        test,
-        reference,
-        agreements,
-    )
+    return (table.reindex(columns=[*FIGURES, *scores, "ok", "verdict"]), fits, problem, test, reference, agreements)
 
 
 def _on_equal_terms(fits: dict[str, Fit], problem: Problem, context: Context) -> dict[str, Fit]:
@@ -187,20 +164,11 @@ def _agreements(problem: Problem, fits: Mapping[str, Fit], reference: str | None
     if reference is None or len(fits) < 2:
         return {}
     truth = identified(problem, fits[reference].draws)
-    return {
-        name: agreement(identified(problem, fit.draws), truth)
-        for name, fit in fits.items()
-        if name != reference
-    }
+    return {name: agreement(identified(problem, fit.draws), truth) for name, fit in fits.items() if name != reference}
 
 
 def _reviewed(
-    fit: Fit,
-    trial: Trial,
-    baseline: Baseline | None,
-    table: pd.DataFrame | None,
-    reference: Fit | None,
-    test: Any,
+    fit: Fit, trial: Trial, baseline: Baseline | None, table: pd.DataFrame | None, reference: Fit | None, test: Any
 ) -> Fit:
     """The fit, with what the reference and the held-out rows show added to its diagnostics."""
     found = fit.diagnostics
@@ -210,9 +178,7 @@ def _reviewed(
         # A full run says what a short one said, more exactly, and it settles what could not be checked.
         settled = ("a short NUTS run", "could not be checked")
         found = (
-            replace(
-                found, problems=tuple(each for each in found.problems if not any(s in each for s in settled))
-            )
+            replace(found, problems=tuple(each for each in found.problems if not any(s in each for s in settled)))
             + measured
         )
     found += trial.calibration
@@ -221,9 +187,7 @@ def _reviewed(
     return replace(fit, diagnostics=found)
 
 
-def _row(
-    fit: Fit, scores: pd.Series | None, table: pd.DataFrame | None, is_reference: bool
-) -> dict[str, Any]:
+def _row(fit: Fit, scores: pd.Series | None, table: pd.DataFrame | None, is_reference: bool) -> dict[str, Any]:
     figures = fit.diagnostics.figures
     row: dict[str, Any] = {"seconds": fit.seconds - fit.check_seconds, "check_seconds": fit.check_seconds}
     row |= {name: figures[name] for name in ("elbo", "k_hat", "r_hat") if name in figures}
@@ -234,12 +198,6 @@ def _row(
         row |= {"sd_ratio_min": table.sd_ratio.min(), "sd_ratio_max": table.sd_ratio.max()}
     if is_reference:
         row |= {"mean_error": 0.0, "distance": 0.0, "sd_ratio_min": 1.0, "sd_ratio_max": 1.0}
-    passed = (
-        "ok: the reference"
-        if is_reference
-        else "ok: agrees with the reference"
-        if table is not None
-        else "ok"
-    )
+    passed = "ok: the reference" if is_reference else "ok: agrees with the reference" if table is not None else "ok"
     verdict = passed if fit.diagnostics.ok else "do not trust: " + " ".join(fit.diagnostics.problems)
     return row | ({} if scores is None else dict(scores)) | {"ok": fit.diagnostics.ok, "verdict": verdict}

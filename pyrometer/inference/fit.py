@@ -65,9 +65,7 @@ class Fit:
             flat = self.posterior.pooled(name).reshape(values.shape[0] * values.shape[1], -1).astype(float)
             mean, sd = self.posterior.moments(name)
             table = np.column_stack([mean.ravel(), sd.ravel(), *np.quantile(flat, [0.05, 0.5, 0.95], axis=0)])
-            parts.append(
-                pd.DataFrame(table, labels(name, values.shape[2:]), ["mean", "sd", "q05", "q50", "q95"])
-            )
+            parts.append(pd.DataFrame(table, labels(name, values.shape[2:]), ["mean", "sd", "q05", "q50", "q95"]))
         summary = pd.concat(parts)
         return summary.join(mixing(draws)) if isinstance(self.method, Sampler) else summary
 
@@ -89,9 +87,7 @@ class Fit:
         if self.scenario:
             return self._by_row(self.scenario.predict, *args, **kwargs)
         if self.model is None:
-            raise InputError(
-                "A saved fit holds no code. To predict, give it the model again: load(path, model=...)."
-            )
+            raise InputError("A saved fit holds no code. To predict, give it the model again: load(path, model=...).")
         return predictive(Problem(self.model, *args, **kwargs), self.posterior, self.params, self.context)
 
     def explain(self, table: Any, level: float = 0.9) -> pd.DataFrame:
@@ -142,15 +138,11 @@ class Fit:
         groups["sample_stats"] = {theirs: traces[own] for own, theirs in _STATISTICS.items() if own in traces}
         if problem is not None:
             first = {name: values[:1, :1] for name, values in self.draws.items()}
-            size = sum(
-                each.size for each in log_likelihood(problem, first, self.params, self.context).values()
-            )
+            size = sum(each.size for each in log_likelihood(problem, first, self.params, self.context).values())
             step = 1 + size * int(np.prod(next(iter(self.draws.values())).shape[:2])) // _MOST_LOG_LIKELIHOODS
             groups = {group: {n: v[:, ::step] for n, v in values.items()} for group, values in groups.items()}
             if size:
-                groups["log_likelihood"] = dict(
-                    log_likelihood(problem, groups["posterior"], self.params, self.context)
-                )
+                groups["log_likelihood"] = dict(log_likelihood(problem, groups["posterior"], self.params, self.context))
         groups = {group: values for group, values in groups.items() if values}
         return arviz.from_dict(**groups) if arviz.__version__.startswith("0.") else arviz.from_dict(groups)
 

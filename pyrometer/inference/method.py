@@ -34,9 +34,7 @@ class Context:
         return replace(self, engine="auto") if self.engine == "pyro" else self
 
     def bar(self, label: str, total: int | None = None) -> tqdm:
-        notebook = (
-            "ipykernel" in sys.modules
-        )  # whose output is no terminal, so that tqdm alone would hide the bar
+        notebook = "ipykernel" in sys.modules  # whose output is no terminal, so that tqdm alone would hide the bar
         hidden = (False if notebook else None) if self.progress is None else not self.progress
         return tqdm(desc=label, total=total, disable=hidden, leave=False, delay=BAR_DELAY)
 

@@ -65,10 +65,7 @@ class LowRank(NamedTuple):
         strongest = stretch.log().abs().argsort(descending=True)[:_RANK]
         fitted = diagonal(scale)
         assert isinstance(fitted, LowRank)
-        fitted.basis[:, : len(strongest)], fitted.stretch[: len(strongest)] = (
-            basis[:, strongest],
-            stretch[strongest],
-        )
+        fitted.basis[:, : len(strongest)], fitted.stretch[: len(strongest)] = (basis[:, strongest], stretch[strongest])
         return fitted
 
 

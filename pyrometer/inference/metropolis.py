@@ -57,9 +57,7 @@ class Walk:
 
     def __call__(self, state: Bundle, step_size: Bundle, metric: Bundle) -> Bundle:
         old = state.head(self.point)
-        return self.decide(
-            old, self.density(self.propose(old, step_size, metric)).head(self.point), step_size, metric
-        )
+        return self.decide(old, self.density(self.propose(old, step_size, metric)).head(self.point), step_size, metric)
 
 
 @stored("metropolis")
@@ -109,16 +107,12 @@ class _Hastings:
     def __init__(self, target: Target, proposal: Proposal) -> None:
         self.target, self.proposal = target, proposal
         self.propose = Batched(self._propose, target.context.for_checks().engine)
-        self.decide = Batched(
-            lambda old, new, proposed: accept(old, new, proposed["correction"]), trusted=True
-        )
+        self.decide = Batched(lambda old, new, proposed: accept(old, new, proposed["correction"]), trusted=True)
 
     def _offers(self, values: dict[str, Tensor]) -> Mapping[str, Any]:
         offers = self.proposal(dict(values))
         if not isinstance(offers, Mapping) or offers.keys() != values.keys():
-            raise InputError(
-                f"The proposal must return a dict with a distribution for each of {', '.join(values)}."
-            )
+            raise InputError(f"The proposal must return a dict with a distribution for each of {', '.join(values)}.")
         return offers
 
     def _propose(self, point: Point) -> dict[str, Tensor]:
@@ -129,17 +123,13 @@ class _Hastings:
         for name, value in values.items():
             if value.shape != old.values[name].shape:
                 shapes = tuple(value.shape), tuple(old.values[name].shape)
-                raise InputError(
-                    f"The proposal for {name!r} has shape {shapes[0]}, but the site has {shapes[1]}."
-                )
+                raise InputError(f"The proposal for {name!r} has shape {shapes[0]}, but the site has {shapes[1]}.")
         position = space.unconstrain(values)
         new, back = space.constrain(position), self._offers(values)
         odds = sum(back[n].log_prob(old.values[n]).sum() - forth[n].log_prob(values[n]).sum() for n in values)
         # Some maps clamp a value from outside the support. It then fails to come back, and is refused.
         gap = sum(((new.values[n] - values[n]).abs() / (1e-3 + values[n].abs())).sum() for n in values)
-        correction = torch.where(
-            torch.as_tensor(gap) < 1e-3, odds + old.log_jacobian - new.log_jacobian, -torch.inf
-        )
+        correction = torch.where(torch.as_tensor(gap) < 1e-3, odds + old.log_jacobian - new.log_jacobian, -torch.inf)
         return {"value": position, "correction": correction}
 
     def __call__(self, state: Bundle, *_: Bundle) -> Bundle:
@@ -155,15 +145,9 @@ class WalkChains(Chains):
         self, target: Target, walk: Callable[..., Bundle], state: Bundle, acceptance: float, pace: int
     ) -> None:
         self.target, self.walk, self.state, self.acceptance, self.pace = target, walk, state, acceptance, pace
-        self.tier, self.reason, self.count = (
-            target.evaluate.tier,
-            target.evaluate.reason,
-            len(state.log_density),
-        )
+        self.tier, self.reason, self.count = (target.evaluate.tier, target.evaluate.reason, len(state.log_density))
         self.plan = Plan(
-            draws=max(8000 // self.count, 100),
-            max_draws=max(400_000 // self.count, 1000),
-            thin=max(pace // 4, 1),
+            draws=max(8000 // self.count, 100), max_draws=max(400_000 // self.count, 1000), thin=max(pace // 4, 1)
         )
         self.steps = 0
 
@@ -190,9 +174,6 @@ class WalkChains(Chains):
         return self.target.sites(kept["position"])
 
     def review(self, kept: Record) -> Diagnostics:
-        figures = {
-            "acceptance": kept["acceptance"].mean().item(),
-            "step_size": self.settings[0].value[0].item(),
-        }
+        figures = {"acceptance": kept["acceptance"].mean().item(), "step_size": self.settings[0].value[0].item()}
         traces = {"log_density": kept["log_density"].numpy(force=True)}
         return Diagnostics(figures=figures, traces=traces) + self.target.notes

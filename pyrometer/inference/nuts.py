@@ -84,9 +84,7 @@ class NutsChains(Chains):
         self.method, self.target, self.budget = method, target, budget
         self.tier, self.reason = target.evaluate.tier, target.evaluate.reason
         self.count = len(state.log_density)
-        self.plan = Plan(
-            draws=draws or max(4000 // self.count, 50), max_draws=max(64_000 // self.count, 1000)
-        )
+        self.plan = Plan(draws=draws or max(4000 // self.count, 50), max_draws=max(64_000 // self.count, 1000))
         if self.count >= _MANY and not self.count % _SUPERCHAINS:
             self.superchains = _SUPERCHAINS
             state = target(state.position[:_SUPERCHAINS].repeat_interleave(self.count // _SUPERCHAINS, 0))
@@ -116,9 +114,7 @@ class NutsChains(Chains):
 
     def move(self, state: Bundle, step_size: Bundle, metric: Bundle, haste: int) -> tuple[Bundle, Tensor]:
         # Long trajectories under a poor metric cost much and teach little.
-        depth = min(
-            self.method.max_depth, max(10 - haste - (haste > 0), 5) if haste else self.method.max_depth
-        )
+        depth = min(self.method.max_depth, max(10 - haste - (haste > 0), 5) if haste else self.method.max_depth)
         tree = self.transition(state, step_size, metric, depth)
         self.lengths.append(tree.steps.clone())
         return tree, torch.where(tree.steps > 0, tree.acceptance / tree.steps, self.acceptance - 0.1)
@@ -132,9 +128,7 @@ class NutsChains(Chains):
             self.trial.append(self.state.position.clone())
             if len(self.trial) == _TRIAL and _memory(torch.stack(self.trial, 1)) > _SLUGGISH:
                 self.depth = self.method.max_depth
-        return self.state.copies(
-            "position", "log_density", "energy", "acceptance", "steps", "diverged", "stopped"
-        )
+        return self.state.copies("position", "log_density", "energy", "acceptance", "steps", "diverged", "stopped")
 
     def sites(self, kept: Record) -> Sites:
         return self.target.sites(kept["position"])
@@ -167,8 +161,4 @@ class NutsChains(Chains):
 def _memory(positions: Tensor) -> float:
     """The greatest lag-1 autocorrelation of positions shaped (chain, draw, size)."""
     deviations = positions - positions.mean((0, 1))
-    return (
-        ((deviations[:, 1:] * deviations[:, :-1]).mean((0, 1)) / deviations.square().mean((0, 1)))
-        .max()
-        .item()
-    )
+    return ((deviations[:, 1:] * deviations[:, :-1]).mean((0, 1)) / deviations.square().mean((0, 1))).max().item()

@@ -31,12 +31,8 @@ class Batches:
         elif batch_size is not None:
             observed = {frame.name for name in space.found.observed for frame in space.structure(name)[1]}
             if not observed & space.plates.keys():
-                raise Unsupported(
-                    "batch_size needs the observations in a plate with a size: pyro.plate(name, rows)."
-                )
-            sizes[max(sorted(observed & space.plates.keys()), key=lambda name: space.plates[name][0])] = (
-                batch_size
-            )
+                raise Unsupported("batch_size needs the observations in a plate with a size: pyro.plate(name, rows).")
+            sizes[max(sorted(observed & space.plates.keys()), key=lambda name: space.plates[name][0])] = batch_size
         for name, size in sizes.items():
             if name not in space.plates:
                 raise unknown("plate", name, space.plates)
@@ -61,9 +57,7 @@ class Batches:
         batch = next(self.queues[name], None)
         if batch is None:
             rows = self.space.plates[name][0]
-            self.queues[name] = iter(
-                torch.randperm(rows, device=self.space.device)[: rows - rows % size].split(size)
-            )
+            self.queues[name] = iter(torch.randperm(rows, device=self.space.device)[: rows - rows % size].split(size))
             batch = next(self.queues[name])
         return batch
 
@@ -86,9 +80,7 @@ class Objective:
         }
         own = list(guide.parameters())
         self.leaves = {
-            str(n): leaf
-            for n, leaf in enumerate(dict.fromkeys([*own, *self.named.values()]))
-            if leaf.requires_grad
+            str(n): leaf for n, leaf in enumerate(dict.fromkeys([*own, *self.named.values()])) if leaf.requires_grad
         }
         if not self.leaves:
             raise InputError("The guide has no parameters to learn. Declare them with pyro.param.")
@@ -111,9 +103,7 @@ class Objective:
     def borrowed(self, vector: Tensor) -> Iterator[None]:
         """The parameters hold `vector` inside, and afterwards what they held before: they may be the user's."""
         before = [leaf.data for leaf in self.leaves.values()]
-        for leaf, value in zip(
-            self.leaves.values(), self.layout.unpack(vector.clone()).values(), strict=True
-        ):
+        for leaf, value in zip(self.leaves.values(), self.layout.unpack(vector.clone()).values(), strict=True):
             leaf.data = value.to(leaf.dtype)
         try:
             yield
@@ -125,9 +115,7 @@ class Objective:
         age = given.pop("age")
         try:
             with self.borrowed(vector), torch.enable_grad():
-                elbo = self.guide.objective(
-                    Step({name[1:]: rows for name, rows in given.items()}, particle, age)
-                )
+                elbo = self.guide.objective(Step({name[1:]: rows for name, rows in given.items()}, particle, age))
                 slopes = torch.autograd.grad(elbo, list(self.leaves.values()), materialize_grads=True)
         except torch.linalg.LinAlgError:
             return Estimate(vector.sum() * torch.nan, vector * torch.nan)
@@ -135,9 +123,7 @@ class Objective:
 
     def each(self, vector: Tensor, age: int, numbers: Bundle | None = None) -> Tensor:
         """Each particle's ELBO in the first row, and its gradient in the rest."""
-        given = {"age": vector.new_tensor(age)} | {
-            f":{name}": rows for name, rows in self.batches.next().items()
-        }
+        given = {"age": vector.new_tensor(age)} | {f":{name}": rows for name, rows in self.batches.next().items()}
         return self.estimate(numbers or self.numbers, Bundle.shared(vector), Bundle.shared(given)).flat
 
     def __call__(self, vector: Tensor, age: int) -> tuple[float, Tensor]:

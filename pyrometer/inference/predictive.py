@@ -53,9 +53,7 @@ class _Fitted(Messenger):
                 None,
                 dist.constraints.real,
             ):
-                self.lent.setdefault(
-                    module_own, module_own.data
-                )  # a module reads its own, whatever is returned
+                self.lent.setdefault(module_own, module_own.data)  # a module reads its own, whatever is returned
                 module_own.data, site["value"] = site["value"].to(module_own), module_own
 
     def _pyro_sample(self, site: Site) -> None:
@@ -64,16 +62,12 @@ class _Fitted(Messenger):
             return
         if site["is_observed"] and self.predicting:
             shape = site["value"].shape[: site["value"].ndim - fn.event_dim]
-            site.update(
-                fn=fn.expand(torch.broadcast_shapes(fn.batch_shape, shape)), value=None, is_observed=False
-            )
+            site.update(fn=fn.expand(torch.broadcast_shapes(fn.batch_shape, shape)), value=None, is_observed=False)
         elif not site["is_observed"] and value is not None and value.shape == fn.shape():
             site["value"] = value if self.double or not value.is_floating_point() else value.to(own_dtype(fn))
 
 
-def _over_draws(
-    problem: Problem, draws: Sites, one: Callable[..., dict[str, Tensor]], context: Context
-) -> Sites:
+def _over_draws(problem: Problem, draws: Sites, one: Callable[..., dict[str, Tensor]], context: Context) -> Sites:
     """`one(values, double)` for each draw, where `double` says whether to leave the values in float64."""
     chains, count = next(iter(draws.values())).shape[:2]
     values = {name: torch.as_tensor(np.array(each)).flatten(0, 1) for name, each in draws.items()}
@@ -110,7 +104,8 @@ def review_ranges(problem: Problem, draws: Sites, params: Sites) -> Diagnostics:
             for site in sample_sites(tracer.trace)
             if site["mask"] is None and not isinstance(site["fn"], dist.MaskedDistribution)
             for name, most in (("probs", 1.0001), ("rate", torch.inf))
-            if isinstance(held := vars(unwrapped(site["fn"])).get(name), Tensor) and ((held < -1e-4) | (held > most)).any()
+            if isinstance(held := vars(unwrapped(site["fn"])).get(name), Tensor)
+            and ((held < -1e-4) | (held > most)).any()
         ]
 
     found: list[str] = []
@@ -140,9 +135,7 @@ def predictive(problem: Problem, posterior: Posterior, params: Sites, context: C
         with rows(), poutine.trace() as tracer, _Fitted(values, params, True, double):
             problem()
         sites = [
-            site
-            for site in tracer.trace.nodes.values()
-            if site["type"] == "sample" and not site_is_subsample(site)
+            site for site in tracer.trace.nodes.values() if site["type"] == "sample" and not site_is_subsample(site)
         ]
         _require_same_shapes(sites, values)
         return {site["name"]: site["value"] for site in sites if not isinstance(site["fn"], dist.Unit)}
@@ -159,17 +152,13 @@ def _encoded(problem: Problem, posterior: Encoded, context: Context) -> Sites:
         guide = Amortized.restored(space, posterior.encoder)
         count = next(iter(posterior.values.values())).shape[1]
         with torch.no_grad():
-            drawn = in_blocks(
-                Batched(lambda _: guide.propose({})[0].values), torch.zeros(count, 1), space.size
-            )
+            drawn = in_blocks(Batched(lambda _: guide.propose({})[0].values), torch.zeros(count, 1), space.size)
     return as_chain({name: each for name, each in drawn.items() if name not in guide.shared})
 
 
 def _require_same_shapes(sites: list[Site], values: Mapping[str, Tensor]) -> None:
     """A latent may change its shape only with the rows: in a plate that also holds data."""
-    row_plates = {
-        frame.name for site in sites if site["name"] not in values for frame in site["cond_indep_stack"]
-    }
+    row_plates = {frame.name for site in sites if site["name"] not in values for frame in site["cond_indep_stack"]}
     for site in sites:
         fitted, plates = values.get(site["name"]), {frame.name for frame in site["cond_indep_stack"]}
         changed = fitted is not None and not site["is_observed"] and fitted.shape != site["value"].shape

@@ -46,24 +46,15 @@ class _Replace(Messenger):
 
 def _shaped_like(own: Any, prior: Any, name: str) -> Any:
     if not isinstance(prior, dist.Distribution):
-        raise InputError(
-            f"The prior for {name!r} is a {type(prior).__name__}: give one from pyro.distributions."
-        )
+        raise InputError(f"The prior for {name!r} is a {type(prior).__name__}: give one from pyro.distributions.")
     spare = own.event_dim - prior.event_dim
     shape = own.batch_shape + own.event_shape[: max(spare, 0)]
-    fits = (
-        spare >= 0 and prior.event_shape == own.event_shape[spare:] and len(prior.batch_shape) <= len(shape)
-    )
-    if not fits or any(
-        given not in (1, n) for given, n in zip(prior.batch_shape[::-1], shape[::-1], strict=False)
-    ):
+    fits = spare >= 0 and prior.event_shape == own.event_shape[spare:] and len(prior.batch_shape) <= len(shape)
+    if not fits or any(given not in (1, n) for given, n in zip(prior.batch_shape[::-1], shape[::-1], strict=False)):
         raise InputError(
             f"The prior for {name!r} has shape {tuple(prior.shape())}, but the site has {tuple(own.shape())}."
         )
-    for bound, beyond, default in (
-        ("lower_bound", torch.lt, -torch.inf),
-        ("upper_bound", torch.gt, torch.inf),
-    ):
+    for bound, beyond, default in (("lower_bound", torch.lt, -torch.inf), ("upper_bound", torch.gt, torch.inf)):
         limit, reach = (getattr(innermost(each.support), bound, default) for each in (own, prior))
         if beyond(torch.as_tensor(reach), torch.as_tensor(limit)).any():
             raise InputError(

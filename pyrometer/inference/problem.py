@@ -28,9 +28,7 @@ class Problem:
         self.model, self.args, self.kwargs = model, args, kwargs
 
     @classmethod
-    def of(
-        cls, scenario: Scenario, data: Any, model: Callable[..., Any], /, *args: Any, **kwargs: Any
-    ) -> Problem:
+    def of(cls, scenario: Scenario, data: Any, model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Problem:
         """The problem that `scenario` made of `data`, with the user's priors in place of the model's."""
         if scenario.priors:
             model = WithPriors(model, scenario.priors)
@@ -53,9 +51,7 @@ class Problem:
     @property
     def is_double(self) -> bool:
         """Whether any of its arguments is in float64."""
-        return any(
-            getattr(leaf, "dtype", None) is torch.float64 for leaf in tree_leaves((self.args, self.kwargs))
-        )
+        return any(getattr(leaf, "dtype", None) is torch.float64 for leaf in tree_leaves((self.args, self.kwargs)))
 
     @property
     def name(self) -> str:

@@ -24,9 +24,7 @@ class PyroChains(Chains):
 
     tier, reason = "pyro", 'engine="pyro" was asked for'
 
-    def __init__(
-        self, target: Target, chains: int, warmup: int, target_accept: float, max_depth: int
-    ) -> None:
+    def __init__(self, target: Target, chains: int, warmup: int, target_accept: float, max_depth: int) -> None:
         self.target, space = target, target.space
         self.plan = Plan(draws=2000 // chains + 1, max_draws=8000 // chains + 1)
         settings = {"target_accept_prob": target_accept, "max_tree_depth": max_depth}
@@ -68,9 +66,7 @@ class PyroChains(Chains):
     def step(self) -> Record:
         before = self._divergences()
         with rows():
-            self.states = [
-                kernel.sample(state) for kernel, state in zip(self.kernels, self.states, strict=True)
-            ]
+            self.states = [kernel.sample(state) for kernel, state in zip(self.kernels, self.states, strict=True)]
         position = torch.stack([self._flat(state).detach().double() for state in self.states])
         return {"position": position, "diverged": self._divergences() > before}
 
@@ -79,9 +75,7 @@ class PyroChains(Chains):
 
     def review(self, kept: Record) -> Diagnostics:
         diverging = kept["diverged"].numpy(force=True)
-        return (
-            review_energy(diverging, None) + Diagnostics(traces={"diverging": diverging}) + self.target.notes
-        )
+        return review_energy(diverging, None) + Diagnostics(traces={"diverging": diverging}) + self.target.notes
 
 
 def climb_with_pyro(objective: Objective, ascent: Ascent, steps: int) -> None:

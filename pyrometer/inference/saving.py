@@ -32,9 +32,7 @@ def save_fit(fit: Any, path: PathLike) -> None:
     write_archive(path, "fit", tree, needs=fit.scenario.name if fit.scenario else None)
 
 
-def saved_fields(
-    path: PathLike, import_scenario: Callable[[str], Any], code: dict[str, Any]
-) -> dict[str, Any]:
+def saved_fields(path: PathLike, import_scenario: Callable[[str], Any], code: dict[str, Any]) -> dict[str, Any]:
     """The fields of the `Fit` in a file. `code` gives a scenario's functions back to it, by option name."""
     tree = read_archive(path, "fit", import_scenario)
     if not isinstance(tree, dict) or tree.keys() != {*_KEPT, "posterior", "seed", "engine"}:

@@ -43,11 +43,7 @@ def maximise(slope: Slope, position: Tensor, iterations: int, tolerance: float) 
         promise = (direction * gradient).sum(1)
         trial = position + length[:, None] * direction
         new_value, new_gradient = slope(trial)
-        better = (
-            (new_value >= value + 1e-4 * length * promise)
-            & new_gradient.isfinite().all(1)
-            & new_value.isfinite()
-        )
+        better = (new_value >= value + 1e-4 * length * promise) & new_gradient.isfinite().all(1) & new_value.isfinite()
         move, bend = trial - position, gradient - new_gradient
         overlap = (move * bend).sum(1, keepdim=True)
         curved = better[:, None] & (overlap > 1e-10 * (length * promise)[:, None])
@@ -64,9 +60,7 @@ def maximise(slope: Slope, position: Tensor, iterations: int, tolerance: float) 
             torch.where(better[:, None], new_gradient, gradient),
         )
         value = torch.where(better, new_value, value)
-        length = torch.where(
-            curved[:, 0], (4 * length).clamp(max=1), torch.where(better, 3 * length, length / 5)
-        )
+        length = torch.where(curved[:, 0], (4 * length).clamp(max=1), torch.where(better, 3 * length, length / 5))
         if (calm >= 3).sum() >= len(calm) - len(calm) // 16:  # among many restarts, a few always crawl
             break
     return Climbed(position, value, scaling.sqrt(), calm >= 3)
@@ -108,9 +102,7 @@ def _search(target: Target, thorough: bool, iterations: int) -> list[Frame]:
     starts = target.starts(
         (max(128, 1024 // max(target.size, 4) // 8 * 8) if thorough else 16) if is_tiny(target) else 8
     ).position
-    positions, values, scales, converged = maximise(
-        slope, starts, iterations, tolerance=1e-3 * target.size**0.5
-    )
+    positions, values, scales, converged = maximise(slope, starts, iterations, tolerance=1e-3 * target.size**0.5)
     order = values.nan_to_num(-torch.inf).argsort(descending=True)
     peaks = _peaks(slope, positions[order], values[order], converged[order])
     found = target(positions[order])
@@ -125,9 +117,7 @@ def _search(target: Target, thorough: bool, iterations: int) -> list[Frame]:
         frames.append(frame)
     kept: list[Frame] = []
     for frame in sorted(frames, key=lambda frame: -frame.elbo):
-        if not kept or (
-            frame.elbo > kept[0].elbo - _MINOR and not any(_within(other, frame.loc) for other in kept)
-        ):
+        if not kept or (frame.elbo > kept[0].elbo - _MINOR and not any(_within(other, frame.loc) for other in kept)):
             kept.append(frame)
     return kept
 
@@ -183,20 +173,14 @@ def _fitted(slope: Slope, loc: Tensor, scale: Tensor) -> Frame:
     in one step, however it is scaled. Past a size, only the diagonal's scales are fitted.
     """
     size, dense = len(loc), len(loc) <= DENSE_UP_TO
-    half = torch.randn(
-        4 * (max(size, 16) // 4 + 1) if dense else 8, size, dtype=torch.float64, device=loc.device
-    )
+    half = torch.randn(4 * (max(size, 16) // 4 + 1) if dense else 8, size, dtype=torch.float64, device=loc.device)
     half = torch.linalg.qr(half).Q * len(half) ** 0.5 if dense else half.sign()
     noise = torch.cat([half, -half])
 
     def scored(frame: Frame) -> tuple[Frame, Tensor]:
         values, gradients = slope(frame(noise))
-        elbo = (values.mean() + frame.log_det() + gradients.sum() * 0).nan_to_num(
-            -torch.inf, -torch.inf, -torch.inf
-        )
-        return replace(
-            frame, elbo=elbo.item()
-        ), gradients @ frame.factor if dense else gradients * frame.factor
+        elbo = (values.mean() + frame.log_det() + gradients.sum() * 0).nan_to_num(-torch.inf, -torch.inf, -torch.inf)
+        return replace(frame, elbo=elbo.item()), gradients @ frame.factor if dense else gradients * frame.factor
 
     frame, pulls = scored(Frame(loc, (0.01 * scale).diag() if dense else 0.01 * scale))
     length = 1.0

@@ -88,19 +88,12 @@ class SGLD(Sampler):
         state, metric = searched_start(target, len(target.spread_chains(self.chains).log_density))
         if self.adjusted or isinstance(metric, Dense):
             chains = WalkChains(
-                target,
-                _Adjusted(target, target.point),
-                state,
-                acceptance=0.574,
-                pace=4 + int(target.size ** (1 / 3)),
+                target, _Adjusted(target, target.point), state, acceptance=0.574, pace=4 + int(target.size ** (1 / 3))
             )
             metric, state = chains.adapt(self.warmup, metric).metric, chains.state
             if self.adjusted:
                 if self.step:
-                    chains.settings = (
-                        Bundle.of(torch.full_like(state.log_density, self.step)),
-                        chains.settings[1],
-                    )
+                    chains.settings = (Bundle.of(torch.full_like(state.log_density, self.step)), chains.settings[1])
                 return chains
         return _Unadjusted(self, target, Batches(space, self.batch_size), state.position, metric)
 
@@ -156,8 +149,7 @@ class _Unadjusted(Chains):
     def _safe_step(self, position: Tensor) -> float:
         exact = self.target(position).gradient
         stable = _stable_step(
-            lambda move: self.metric.pull(exact - self.target(position + self.metric.forward(move)).gradient),
-            position,
+            lambda move: self.metric.pull(exact - self.target(position + self.metric.forward(move)).gradient), position
         )
         errors = [self.metric.pull(self._gradients(position) - exact) for _ in range(20 if self.batches.sizes else 1)]
         noise = torch.cat(errors).square().mean(0).max().item()
@@ -182,10 +174,7 @@ class _Unadjusted(Chains):
         return self.target.sites(kept["position"])
 
     def review(self, kept: Record) -> Diagnostics:
-        positions, gradients = (
-            kept["position"][..., :: 1 + self.target.size // 200].double(),
-            kept["gradient"],
-        )
+        positions, gradients = (kept["position"][..., :: 1 + self.target.size // 200].double(), kept["gradient"])
         if isinstance(self.metric, Dense) and self.target.size <= 200:  # whitened, the measure is least noisy
             positions, gradients = self.metric.inverse(positions), self.metric.pull(gradients)
         lost = int(np.sum(kept["lost"][:, -1].numpy(force=True)))
@@ -203,8 +192,7 @@ class _Preconditioned(Chains):
         self.position, self.pulled = self._evaluate(self.white)
         self.tier, self.reason = target.evaluate.tier, target.evaluate.reason
         self.step_size = method.step or min(
-            _LONGEST_STEP,
-            _stable_step(lambda move: self.pulled - self._evaluate(self.white + move)[1], self.white),
+            _LONGEST_STEP, _stable_step(lambda move: self.pulled - self._evaluate(self.white + move)[1], self.white)
         )
         memory, self.budget = max(_MOST_VALUES // self.white.numel(), 16), _MOST_MOVES // self.white.numel()
         draws = min(2000 // count + 1, memory)

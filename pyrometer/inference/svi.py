@@ -109,9 +109,7 @@ class SVI:
     def _guide(self, space: Space) -> Guide:
         guide = GUIDES[self.guide] if isinstance(self.guide, str) else self.guide
         if not callable(guide):
-            raise InputError(
-                f"guide must be a name, or a Pyro guide class, instance or function, not {guide!r}."
-            )
+            raise InputError(f"guide must be a name, or a Pyro guide class, instance or function, not {guide!r}.")
         if isinstance(guide, Guide):
             return guide.untrained(space.model)
         try:
@@ -126,17 +124,10 @@ class SVI:
     ) -> tuple[Target | None, list[Frame]]:
         if self.init is not None or self.init_scale is not None:
             return None, [_given_frame(space, self.init or {}, self.init_scale or 0.1, self.init_unit)]
-        if (
-            (isinstance(guide, Foreign) and not guide.wants_start)
-            or not space.size
-            or space.enumeration_fault()
-        ):
+        if (isinstance(guide, Foreign) and not guide.wants_start) or not space.size or space.enumeration_fault():
             return None, []
         large = [name for name in batches.sizes if space.plates[name][0] > _SEARCHED_ROWS]
-        sample = {
-            name: torch.randperm(space.plates[name][0], device=space.device)[:_SEARCHED_ROWS]
-            for name in large
-        }
+        sample = {name: torch.randperm(space.plates[name][0], device=space.device)[:_SEARCHED_ROWS] for name in large}
         target = Target(space, context.for_checks(), recentre=True, batches=sample)
         try:
             target.starts(8)

@@ -41,19 +41,13 @@ def without_labels(problem: Problem, draws: Sites) -> Sites:
 def _switching_axes(space: Space) -> tuple[Axis, ...]:
     """The largest set of equally long axes along which two entries can swap with no change in the density."""
     hidden = (dist.Unit, torch.distributions.MixtureSameFamily)
-    mixes = space.discrete or any(
-        isinstance(unwrapped(site["fn"]), hidden) for site in space.found.observed.values()
-    )
+    mixes = space.discrete or any(isinstance(unwrapped(site["fn"]), hidden) for site in space.found.observed.values())
     if not mixes or not space.size or space.enumeration_fault():
         return ()
     values = space.constrain(space.anywhere()).values
     with rows():
-        supports = {
-            site["name"]: site["fn"].support for site in sample_sites(space.trace(_given(space, values)))
-        }
-    weights: list[Axis] = [
-        (n, None) for n in values if not values[n].ndim and supports[n] is constraints.unit_interval
-    ]
+        supports = {site["name"]: site["fn"].support for site in sample_sites(space.trace(_given(space, values)))}
+    weights: list[Axis] = [(n, None) for n in values if not values[n].ndim and supports[n] is constraints.unit_interval]
     level = space.log_density(_given(space, values))
     for size in sorted({n for value in values.values() for n in value.shape if 2 <= n <= _MOST_COMPONENTS}):
         axes: list[Axis] = [
@@ -63,9 +57,7 @@ def _switching_axes(space: Space) -> tuple[Axis, ...]:
         for chosen in (each for count in range(len(axes), 0, -1) for each in combinations(axes, count)):
             swapped = _swapped(values, chosen)
             inside = all(supports[name].check(value).all() for name, value in swapped.items())
-            if inside and torch.isclose(
-                space.log_density(_given(space, swapped)), level, rtol=1e-6, atol=1e-5
-            ):
+            if inside and torch.isclose(space.log_density(_given(space, swapped)), level, rtol=1e-6, atol=1e-5):
                 return chosen
     return ()
 
@@ -79,7 +71,5 @@ def _swapped(values: Mapping[str, Any], axes: tuple[Axis, ...]) -> dict[str, Any
     for name, dim in axes:
         value = swapped[name]
         order = [] if dim is None else [1, 0, *range(2, value.shape[dim])]
-        swapped[name] = (
-            1 - value if dim is None else value.index_select(dim, torch.tensor(order, device=value.device))
-        )
+        swapped[name] = 1 - value if dim is None else value.index_select(dim, torch.tensor(order, device=value.device))
     return swapped

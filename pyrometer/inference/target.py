@@ -59,9 +59,7 @@ def kept_sites(space: Space) -> tuple[list[str], Diagnostics]:
         for name, size in sizes.items()
         if size > _LARGEST_DETERMINISTIC
     ]
-    return [name for name, size in sizes.items() if size <= _LARGEST_DETERMINISTIC], Diagnostics(
-        notes=tuple(notes)
-    )
+    return [name for name, size in sizes.items() if size <= _LARGEST_DETERMINISTIC], Diagnostics(notes=tuple(notes))
 
 
 def in_blocks(fn: Batched, flat: Tensor, size: int = 0) -> dict[str, Tensor]:
@@ -82,11 +80,7 @@ class Target:
     """
 
     def __init__(
-        self,
-        space: Space,
-        context: Context,
-        recentre: bool = False,
-        batches: Mapping[str, Tensor] | None = None,
+        self, space: Space, context: Context, recentre: bool = False, batches: Mapping[str, Tensor] | None = None
     ) -> None:
         space.require_continuous()
         space.require_enumerable(instead="gibbs")
@@ -157,9 +151,7 @@ class Target:
                 self._require_repeatable(position, found)
                 return found
             # Alternately nearer the centre, where nothing overflows, and further out, past any hard bound.
-            position = torch.where(
-                good[:, None], position, scattered(width * 1.1 ** (attempt * (-1) ** attempt))
-            )
+            position = torch.where(good[:, None], position, scattered(width * 1.1 ** (attempt * (-1) ** attempt)))
         if not good.any():
             raise InputError(self._why_not_finite(scattered(width / 4)[0]))
         return self(position[good][torch.arange(chains) % int(good.sum())])
@@ -197,16 +189,12 @@ class Target:
     def _sites_at(self, position: Tensor) -> dict[str, Tensor]:
         flat, centring = position[: self.size], position[self.size :]
         with torch.no_grad():
-            return self.space.complete(
-                self.space.constrain(flat, self.weights(centring)).values, self._wanted
-            )
+            return self.space.complete(self.space.constrain(flat, self.weights(centring)).values, self._wanted)
 
     def sites(self, positions: Tensor) -> dict[str, np.ndarray]:
         """Every site in the model's own space, from positions shaped (chain, draw, size)."""
         flat = positions.reshape(-1, self.size)
-        flat = (
-            torch.cat([flat, self.centring.flat.expand(len(flat), -1)], 1) if len(self.hierarchical) else flat
-        )
+        flat = torch.cat([flat, self.centring.flat.expand(len(flat), -1)], 1) if len(self.hierarchical) else flat
         return {
             name: values.reshape(*positions.shape[:2], *values.shape[1:]).numpy(force=True)
             for name, values in in_blocks(self._sites, flat).items()

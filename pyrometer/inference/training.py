@@ -37,9 +37,7 @@ def train(method: SVI, objective: Objective, searched: bool) -> tuple[Tensor, Di
     affordable = _BUDGET / max(objective.estimate.work * objective.numbers.flat.numel(), 1)
     most = method.steps or int(np.clip(affordable, 1000, _MOST_STEPS))
     _reseed(objective, 0, 0)
-    fingerprint = (
-        objective(objective.initial, 0)[0] if method.checkpoint else 0.0
-    )  # of model, data, guide and seed
+    fingerprint = objective(objective.initial, 0)[0] if method.checkpoint else 0.0  # of model, data, guide and seed
     ascent = _resumed(method, fingerprint, objective) or _begun(method, objective, searched)
     climb = partial(climb_with_pyro, objective, ascent) if context.engine == "pyro" else None
     best, best_score, waited, finished = None, -np.inf, 0, True
@@ -121,11 +119,7 @@ def _begun(method: SVI, objective: Objective, searched: bool) -> Ascent:
     foreign = isinstance(guide, Foreign)
     smooth = guide.is_smooth and guide.elbo is None if isinstance(guide, Foreign) else not guide.annealing
     # Parameters that are not pyrometer's own have no known scale, or place to start.
-    if (
-        objective.layout.size > objective.own
-        and objective.layout.size <= _POLISHED_UP_TO
-        and method.rate is None
-    ):
+    if objective.layout.size > objective.own and objective.layout.size <= _POLISHED_UP_TO and method.rate is None:
         if smooth and not objective.batches.sizes and objective.estimate.tier != "plain":
             vector = _polished(objective)
             _reseed(objective, 0, 3)
@@ -141,17 +135,13 @@ def _polished(objective: Objective) -> Tensor:
     numbers = Bundle.of(torch.arange(count, device=objective.initial.device))
 
     def slope(vectors: Tensor, stream: int = 1) -> tuple[Tensor, Tensor]:
-        _reseed(
-            objective, 0, stream, mirrored=count > 1
-        )  # or the scales would learn to stand in for the means
+        _reseed(objective, 0, stream, mirrored=count > 1)  # or the scales would learn to stand in for the means
         mean = objective.each(vectors[0], 0, numbers).mean(1)
         return mean[None, 0], mean[None, 1:]
 
     iterations = int(np.clip(_BUDGET / 200 / (objective.estimate.work * count + 1), 20, 500))
     polished, level = objective.initial[None], -torch.inf
-    for _ in range(
-        8
-    ):  # afresh, since what it has learned of the curvature far from the top misleads it there
+    for _ in range(8):  # afresh, since what it has learned of the curvature far from the top misleads it there
         polished, value, *_ = maximise(slope, polished, iterations, tolerance=1e-6)
         if not value > level + 0.01:
             break
@@ -169,16 +159,12 @@ def _resumed(method: SVI, fingerprint: float, objective: Objective) -> Ascent | 
             f"The checkpoint {method.checkpoint} is of another model, data set, guide or seed. Remove or rename it."
         )
     tensors = {name: value for name, value in vars(saved["ascent"]).items() if isinstance(value, Tensor)}
-    return replace(
-        saved["ascent"], **{name: value.to(objective.initial.device) for name, value in tensors.items()}
-    )
+    return replace(saved["ascent"], **{name: value.to(objective.initial.device) for name, value in tensors.items()})
 
 
 def _review(ascent: Ascent) -> Diagnostics:
     if len(ascent.levels) < 2:
-        return check(
-            False, "Too few finite steps were taken to tell whether the ELBO has converged. Allow more steps."
-        )
+        return check(False, "Too few finite steps were taken to tell whether the ELBO has converged. Allow more steps.")
     (old, old_error), (new, error) = ascent.levels[-2:]
     noise = max(3 * np.hypot(old_error, error), 0.1)
     peak = max(level - 3 * spread for level, spread in ascent.levels[len(ascent.levels) // 2 :])

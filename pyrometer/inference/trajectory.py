@@ -57,9 +57,7 @@ def begin(point: Point, step_size: Tensor, metric: Metric) -> Tree:
 def drift(tree: Tree, metric: Metric) -> Tensor:
     """The next position. NaN for a stopped chain, which spares it the work on the plain tier."""
     momentum = tree.last_momentum + tree.step_size / 2 * tree.last_force
-    return torch.where(
-        tree.stopped, torch.nan, tree.last_position + tree.step_size * metric.forward(momentum)
-    )
+    return torch.where(tree.stopped, torch.nan, tree.last_position + tree.step_size * metric.forward(momentum))
 
 
 def kick(tree: Tree, point: Point, metric: Metric) -> Tree:
@@ -121,9 +119,7 @@ class Transition:
         self.begin, self.drift, self.kick, self.merge = (
             Batched(fn, trusted=True) for fn in (begin, drift, kick, merge)
         )
-        self.inner, self.outermost = (
-            Bundle.shared(torch.tensor(flag, device=device)) for flag in (False, True)
-        )
+        self.inner, self.outermost = (Bundle.shared(torch.tensor(flag, device=device)) for flag in (False, True))
         self.gradients = 0
 
     def __call__(self, start: Bundle, step_size: Bundle, metric: Bundle, max_depth: int) -> Bundle:

@@ -43,9 +43,7 @@ def judge(
 ) -> Diagnostics:
     """`target` and `frames` are the search's, if it made any that still hold."""
     if posterior.guide.is_point:
-        return check(
-            method.name == "map", "The guide is one point, with no uncertainty. Use full_rank or nuts."
-        )
+        return check(method.name == "map", "The guide is one point, with no uncertainty. Use full_rank or nuts.")
     sites, flat, terms, exact = _weighed(posterior)
     weights, tail = smoothed(terms[0] - terms[2]) if exact else (None, {})
     found = Diagnostics(figures=elbo_parts(*terms) | tail) + posterior.notes
@@ -64,11 +62,7 @@ def judge(
             own = identified(problem, sites)
             ess = 1 / np.square(weights).sum()
             table = agreement(own, own, weights) if tail["k_hat"] < 0.7 or ess > 0.97 * len(weights) else None
-            if (
-                table is not None
-                and ess > 0.75 * len(weights)
-                and review_agreement(table, "", _CLOSE, np.inf).ok
-            ):
+            if table is not None and ess > 0.75 * len(weights) and review_agreement(table, "", _CLOSE, np.inf).ok:
                 return found
             if table is not None and target is None and ess > 400:
                 return found + review_agreement(table, "importance reweighting", method.tolerance / 2, ess, method.name)
@@ -87,9 +81,7 @@ def _weighed(posterior: Approximation) -> tuple[Sites, Tensor, np.ndarray, bool]
     work = objective.estimate.work * batches.steps_a_pass / 2
     exact = not batches.sizes or (not plain and work < _WEIGHING_BUDGET / 400)
     small = space.size <= (200 if plain else _CHECKED_UP_TO)
-    count = (
-        int(np.clip(_WEIGHING_BUDGET / max(work, 1), 400, 2000 if plain else 4000)) if small and exact else 16
-    )
+    count = int(np.clip(_WEIGHING_BUDGET / max(work, 1), 400, 2000 if plain else 4000)) if small and exact else 16
 
     def one() -> dict[str, Tensor]:
         chosen = {
@@ -151,9 +143,7 @@ def _review_modes(problem: Problem, target: Target, frames: Sequence[Frame], fla
         next(j for j in range(i + 1) if i == j or not agreement(around[i], around[j]).mean_error.max() > 1.5)
         for i in range(len(frames))
     ]
-    nearest = torch.stack(
-        [f.inverse()(flat).square().sum(1) / 2 + f.log_det() - f.elbo for f in frames]
-    ).argmin(0)
+    nearest = torch.stack([f.inverse()(flat).square().sum(1) / 2 + f.log_det() - f.elbo for f in frames]).argmin(0)
     held = np.bincount(family, np.bincount(nearest.numpy(force=True), minlength=len(frames))) / len(flat)
     mass = np.bincount(family, torch.tensor([frame.elbo for frame in frames]).double().softmax(0).numpy())
     missed = mass[held < mass / 4].sum()

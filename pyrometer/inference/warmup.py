@@ -46,9 +46,7 @@ class Warmup:
 
     def run(self, iterations: int | None) -> None:
         """Adapt for about this many iterations; or, given None, until nothing changes much."""
-        last = (25 if iterations is None else iterations // 4) * (
-            self.kernel.pace if iterations is None else 1
-        )
+        last = (25 if iterations is None else iterations // 4) * (self.kernel.pace if iterations is None else 1)
         most = _MOST_ITERATIONS * self.kernel.pace if iterations is None else iterations - last
         if len(self.target.hierarchical) and not self.informed:
             self.state = self.target.recentred(self.state, torch.full_like(self.state.loc[0], 0.5))
@@ -57,9 +55,7 @@ class Warmup:
                 length = min(length, most - self.iterations)
                 if length < 3 or self.kernel.exhausted(0.4):
                     break
-                settled = self._adapt(
-                    self._window(length, haste=max(0, (2 if self.informed else 5) - number)), number
-                )
+                settled = self._adapt(self._window(length, haste=max(0, (2 if self.informed else 5) - number)), number)
                 if settled and iterations is None and number >= (3 if self.informed else 5):
                     break
             self.tune_step(last)
@@ -76,9 +72,7 @@ class Warmup:
             gain = (2.5 if haste else 1.5) / sqrt(1 + iteration / 2)
             self.step_size = self.step_size * (gain * (acceptance - self.kernel.acceptance)).exp()
             if (iteration + 1) % self.kernel.pace == 0 or length < 3 * self.kernel.pace:
-                states.append(
-                    self.target(self.state.position) if len(self.target.hierarchical) else self.state
-                )
+                states.append(self.target(self.state.position) if len(self.target.hierarchical) else self.state)
             self.bar.update()
         self.iterations += length
         self.state = states[-1]
@@ -132,16 +126,12 @@ class Warmup:
         if not len(elements):
             return False
         old = self.target.centring.flat[elements]
-        pulls = torch.cat(
-            [(state.gradient[:, elements] * (old * state.log_scale).exp())[good] for state in states]
-        )
+        pulls = torch.cat([(state.gradient[:, elements] * (old * state.log_scale).exp())[good] for state in states])
         best = 1 - 1 / pulls.square().mean(0).clamp(min=1)
         weights = torch.where(best < 0.45, 0, torch.where(best > 0.9, 1, best))
         for span in self.target.space.spans.values():
             site = (elements >= span.start) & (elements < span.stop)
-            if (
-                site.any() and best[site].median() < 0.35
-            ):  # a lone high estimate in such a site is mostly noise
+            if site.any() and best[site].median() < 0.35:  # a lone high estimate in such a site is mostly noise
                 weights[site & (best < 0.7)] = 0
         if ((weights - old).abs() > 0.3).double().mean() < 0.1:
             return False

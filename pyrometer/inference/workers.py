@@ -28,30 +28,23 @@ def mapper(workers: Workers) -> Callable[[Sequence[Job]], Iterable[Trial]]:
 
 def _away(job: Job, threads: int) -> Trial:
     """`attempt`, with a result that holds no compiled code, and none of what the caller has already."""
-    torch.set_num_threads(
-        threads
-    )  # the caller's, since linear algebra rounds differently with another number
+    torch.set_num_threads(threads)  # the caller's, since linear algebra rounds differently with another number
     with threadpool_limits(threads):
         trial = attempt(job._replace(context=replace(job.context, progress=False)))
     if trial.fit is None:
         return trial
-    return trial._replace(
-        fit=replace(trial.fit, posterior=trial.fit.posterior.storable(), problem=None, model=None)
-    )
+    return trial._replace(fit=replace(trial.fit, posterior=trial.fit.posterior.storable(), problem=None, model=None))
 
 
 def _home(job: Job, trial: Trial) -> Trial:
     return trial._replace(
-        fit=trial.fit
-        and replace(trial.fit, problem=job.problem, model=job.problem.model, context=job.context)
+        fit=trial.fit and replace(trial.fit, problem=job.problem, model=job.problem.model, context=job.context)
     )
 
 
 def _lost(error: Exception) -> Trial:
     return Trial(
-        error=RuntimeError(
-            f"its worker died {_TRIES} times, perhaps for lack of memory ({type(error).__name__})"
-        )
+        error=RuntimeError(f"its worker died {_TRIES} times, perhaps for lack of memory ({type(error).__name__})")
     )
 
 

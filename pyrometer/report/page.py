@@ -44,18 +44,10 @@ _CHAPTERS: dict[str, list[tuple[Draw, str, str]]] = {
         ),
     ],
     "Convergence": [
-        (
-            plot.elbo,
-            "ELBO",
-            "A guide has converged once its curve is level. Higher is closer to the posterior.",
-        ),
+        (plot.elbo, "ELBO", "A guide has converged once its curve is level. Higher is closer to the posterior."),
         (plot.traces, "Traces", "The scalars that mix most slowly. Sound chains overlap and show no trend."),
         (plot.ranks, "Ranks", "Where chains agree, each one's bars stay near its line."),
-        (
-            plot.autocorrelation,
-            "Autocorrelation",
-            "The sooner it falls to zero, the more each draw is worth.",
-        ),
+        (plot.autocorrelation, "Autocorrelation", "The sooner it falls to zero, the more each draw is worth."),
     ],
     "Predictions": [
         (
@@ -127,9 +119,7 @@ def _svg(figure: Figure) -> Markup:
     """Matplotlib escapes the text in it."""
     buffer = io.StringIO()
     with in_style(), warnings.catch_warnings():
-        warnings.filterwarnings(
-            "ignore", "Glyph|Matplotlib currently does not support"
-        )  # the browser has them
+        warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")  # the browser has them
         unsigned = dict.fromkeys(["Creator", "Date", "Format", "Type"])
         figure.savefig(buffer, format="svg", dpi=160, metadata=unsigned)
     drawing = buffer.getvalue()

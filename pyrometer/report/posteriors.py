@@ -159,14 +159,10 @@ def cost(source: Source) -> Figure:
         for name, row in shown.iterrows():
             colour = view.colours.get(name, MUTED)
             mark = {"marker": "o" if name in view.fits else "s", "markersize": 9, "mew": 1.8}
-            axes.plot(
-                max(row.seconds, 1e-3), row[column], color=colour, mfc=colour if row.ok else "white", **mark
-            )
+            axes.plot(max(row.seconds, 1e-3), row[column], color=colour, mfc=colour if row.ok else "white", **mark)
         # Differences of under a percent should look as small as they are.
         middle = shown[column].median()
-        floor = {"distance": [0, 2 * _NEAR], "elbo": [middle - 0.5]}.get(
-            column, [0.98 * middle, 1.02 * middle]
-        )
+        floor = {"distance": [0, 2 * _NEAR], "elbo": [middle - 0.5]}.get(column, [0.98 * middle, 1.02 * middle])
         axes.update_datalim([(span * max(shown.seconds.max(), 1e-3), y) for y in floor for span in (0.2, 1)])
         axes.margins(0.12)
         axes.set(title=label, xlabel="seconds")

@@ -43,9 +43,7 @@ def calibration(source: Source, data: Any = None) -> Figure:
         held.plot(levels, inside, color=view.colours[name])
         heights = np.histogram(pit.clip(0, 1), edges, density=True)[0]
         fell.plot(edges[1:] - 0.5 / _GROUPS, heights, "o-", color=view.colours[name], markersize=3.5)
-    held.set(
-        title="Share of outcomes inside the interval", xlabel="interval's level", xlim=(0, 1), ylim=(0, 1)
-    )
+    held.set(title="Share of outcomes inside the interval", xlabel="interval's level", xlim=(0, 1), ylim=(0, 1))
     fell.set(title="Outcomes, against the number expected", xlabel="quantile of the prediction", xlim=(0, 1))
     fell.set_ylim(0, max(2, fell.get_ylim()[1]))
     for axis in (held.xaxis, held.yaxis, fell.xaxis):
@@ -99,17 +97,13 @@ def _values(axes: Axes, predicted: pd.DataFrame, observed: np.ndarray, colour: s
     bars = dots[spaced(len(dots), _MOST_BARS)]
     many = len(dots) > 300
     axes.vlines(mean[bars], lower[bars], upper[bars], colour, alpha=0.16, linewidth=1)
-    axes.scatter(
-        mean[dots], observed[dots], 6 if many else 12, colour, alpha=0.7, linewidths=0, rasterized=many
-    )
+    axes.scatter(mean[dots], observed[dots], 6 if many else 12, colour, alpha=0.7, linewidths=0, rasterized=many)
 
 
 def _rates(axes: Axes, predicted: pd.DataFrame, observed: np.ndarray, colour: str) -> None:
     chance = predicted["mean"].to_numpy()
     groups = np.array_split(chance.argsort(), min(_GROUPS, len(chance)))
-    mean, rate, size = np.array(
-        [(chance[rows].mean(), observed[rows].mean(), len(rows)) for rows in groups]
-    ).T
+    mean, rate, size = np.array([(chance[rows].mean(), observed[rows].mean(), len(rows)) for rows in groups]).T
     reach = 1.645 * np.sqrt(mean * (1 - mean) / size)
     axes.vlines(mean, (mean - reach).clip(0), (mean + reach).clip(max=1), colour, alpha=0.3, linewidth=3)
     axes.plot(mean, rate, "o", color=colour, markersize=5)

@@ -7,14 +7,7 @@ import pandas as pd
 from pyrometer.inference.comparison import FIGURES, Comparison
 from pyrometer.inference.fit import Fit
 
-_FORMATS = {
-    "seconds": ".1f",
-    "elbo": ".1f",
-    "k_hat": ".2f",
-    "r_hat": ".3f",
-    "ess": ".0f",
-    "mean_error": ".2f",
-}
+_FORMATS = {"seconds": ".1f", "elbo": ".1f", "k_hat": ".2f", "r_hat": ".3f", "ess": ".0f", "mean_error": ".2f"}
 
 
 def figures(comparison: Comparison) -> pd.DataFrame:
@@ -26,9 +19,7 @@ def figures(comparison: Comparison) -> pd.DataFrame:
     shown["sd_ratio"] = pd.Series(
         ["" if pd.isna(low) else f"{low:.2f}-{high:.2f}" for low, high in ranges], table.index
     )
-    shown |= {
-        name: table[name].map(lambda x: _number(x, ".0f" if abs(x) >= 1000 else "#.3g")) for name in scores
-    }
+    shown |= {name: table[name].map(lambda x: _number(x, ".0f" if abs(x) >= 1000 else "#.3g")) for name in scores}
     texts = pd.DataFrame(shown).rename_axis(None)
     return texts.loc[:, (texts != "").any()]
 
@@ -44,12 +35,8 @@ def comparison_text(comparison: Comparison, width: int = 110) -> str:
         for name, why in comparison.table.verdict.items()
         if why.startswith(("do", "fail"))
     ]
-    notes = dict.fromkeys(
-        f"Note: {note}" for fit in comparison.fits.values() for note in fit.diagnostics.notes
-    )
-    paragraphs = [
-        textwrap.fill(each, width, subsequent_indent="  ") for each in (comparison.advice, *reasons, *notes)
-    ]
+    notes = dict.fromkeys(f"Note: {note}" for fit in comparison.fits.values() for note in fit.diagnostics.notes)
+    paragraphs = [textwrap.fill(each, width, subsequent_indent="  ") for each in (comparison.advice, *reasons, *notes)]
     return "\n".join([table.to_string(), "", *paragraphs])
 
 

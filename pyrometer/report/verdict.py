@@ -67,11 +67,7 @@ def verdict_html(comparison: Comparison) -> str:
 def _judged(comparison: Comparison, name: str) -> tuple[str, str, tuple[str, ...]]:
     status, _, why = comparison.table.verdict[name].partition(": ")
     if name not in comparison.fits:
-        return (
-            status,
-            status.capitalize(),
-            (why[:1].upper() + why[1:] + "." if status == "baseline" else why,),
-        )
+        return (status, status.capitalize(), (why[:1].upper() + why[1:] + "." if status == "baseline" else why,))
     problems = comparison.fits[name].diagnostics.problems
     if problems:
         return "doubt", "Do not trust", problems
@@ -127,8 +123,4 @@ def _summary(comparison: Comparison) -> str:
 def _time(seconds: float) -> str:
     if pd.isna(seconds):
         return ""
-    return (
-        f"{seconds:,.{0 if seconds >= 20 else 1 if seconds >= 0.5 else 2}f} s"
-        if seconds >= 0.01
-        else "<0.01 s"
-    )
+    return f"{seconds:,.{0 if seconds >= 20 else 1 if seconds >= 0.5 else 2}f} s" if seconds >= 0.01 else "<0.01 s"

@@ -76,9 +76,7 @@ def test_damage_gives_a_valid_network_or_a_clear_error():
         random = np.random.default_rng(seed)
         text = written(random_network(random), random)
         at = random.integers(len(text))
-        damaged = (
-            text[:at] + random.choice(["", *'{}();,|"-9e']) + text[at + random.choice([0, 1, 9, 10**6]) :]
-        )
+        damaged = text[:at] + random.choice(["", *'{}();,|"-9e']) + text[at + random.choice([0, 1, 9, 10**6]) :]
         try:
             assert all(np.allclose(node.table.sum(-1), 1) for node in parse_bif(damaged).values())
         except InputError:

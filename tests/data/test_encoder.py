@@ -80,16 +80,12 @@ def test_new_levels_come_after_the_old(first, second):
 
 
 def test_columns_with_no_information_are_left_out_and_named():
-    table = pd.DataFrame(
-        {"x": range(30), "one": 1, "none": None, "address": [f"{i} High St" for i in range(30)]}
-    )
+    table = pd.DataFrame({"x": range(30), "one": 1, "none": None, "address": [f"{i} High St" for i in range(30)]})
     assert list(Encoder.learn(table).remarks) == ["one", "none", "address"]
 
 
 def test_spellings_of_a_word_are_one_level_but_not_those_of_an_id():
-    table = pd.DataFrame(
-        {"word": ["car", "Car", "ｃａｒ.", "car", "van"], "user": ["aB", "Ab", "ab", "ab", "c"]}
-    )
+    table = pd.DataFrame({"word": ["car", "Car", "ｃａｒ.", "car", "van"], "user": ["aB", "Ab", "ab", "ab", "c"]})
     word, user = Encoder.learn(table, ids=["user"]).categories
     assert word.levels == ["car", "van"] and word.read(table).tolist() == [0, 0, 0, 0, 1]
     assert user.levels == ["Ab", "aB", "ab", "c"]

@@ -55,10 +55,7 @@ def test_encodings(tmp_path, encoding):
 
 
 def test_chinese_headers(tmp_path):
-    assert read(tmp_path, "面积,价格,城市\n90,300,北京\n70,210,上海\n", "gbk")["城市"].tolist() == [
-        "北京",
-        "上海",
-    ]
+    assert read(tmp_path, "面积,价格,城市\n90,300,北京\n70,210,上海\n", "gbk")["城市"].tolist() == ["北京", "上海"]
 
 
 @pytest.mark.parametrize(
@@ -72,9 +69,7 @@ def test_written_tables_read_back(tmp_path, name):
 def test_a_workbook_with_a_cover_sheet_and_numbers_typed_as_text(tmp_path):
     with pd.ExcelWriter(tmp_path / "t.xlsx") as writer:
         pd.DataFrame({"Sales report": []}).to_excel(writer, sheet_name="cover", index=False)
-        pd.DataFrame({"a": [0.125, -2.5], "b": ["1.200", "950,5"]}).to_excel(
-            writer, sheet_name="data", index=False
-        )
+        pd.DataFrame({"a": [0.125, -2.5], "b": ["1.200", "950,5"]}).to_excel(writer, sheet_name="data", index=False)
     assert read_table(tmp_path / "t.xlsx").to_dict("list") == {"a": [0.125, -2.5], "b": [1200, 950.5]}
 
 

@@ -46,9 +46,7 @@ def test_it_trains_under_pyros_own_svi(name):
         pyro.set_rng_seed(0)
         guide = GUIDES[name](model)
         steps = 60 if name in ("flow", "mixture") else 150
-        svi = pyro.infer.SVI(
-            model, guide, pyro.optim.ClippedAdam({"lr": 0.15, "lrd": 0.1 ** (1 / steps)}), guide.loss
-        )
+        svi = pyro.infer.SVI(model, guide, pyro.optim.ClippedAdam({"lr": 0.15, "lrd": 0.1 ** (1 / steps)}), guide.loss)
         for _ in range(steps):
             svi.step(*args)
         guide.finish()

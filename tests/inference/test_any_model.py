@@ -158,9 +158,7 @@ def test_the_other_engines_agree(engine):
 
 def test_pyros_own_nuts_is_given_the_moving_support():
     known = zoo.nested_uniforms()
-    known.assert_matched_by(
-        pmr.fit(known.problem, pmr.NUTS(draws=200, warmup=80), engine="pyro"), mean=0.3, sd=0.2
-    )
+    known.assert_matched_by(pmr.fit(known.problem, pmr.NUTS(draws=200, warmup=80), engine="pyro"), mean=0.3, sd=0.2)
 
 
 def test_fits_leave_the_users_state_as_it_was():
@@ -177,9 +175,7 @@ def test_fits_leave_the_users_state_as_it_was():
 
 
 def test_a_guides_seed_repeats():
-    first, again, other = (
-        pmr.fit(zoo.constrained().problem, "normal", seed=s).draws["rate"] for s in (3, 3, 4)
-    )
+    first, again, other = (pmr.fit(zoo.constrained().problem, "normal", seed=s).draws["rate"] for s in (3, 3, 4))
     np.testing.assert_array_equal(first, again)
     assert not np.allclose(first, other)
 

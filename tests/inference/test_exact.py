@@ -92,9 +92,7 @@ def test_exact_and_gibbs_match_brute_force(model):
     gibbs = run(Problem(model), Gibbs(block_size=1, draws=60, chains=128), Context())
     assert exact.diagnostics.figures["log_evidence"] == pytest.approx(log_evidence, abs=1e-4)
     for name, (mean, sd) in moments.items():
-        np.testing.assert_allclose(
-            exact.posterior.moments(name), (mean, sd), atol=1e-3 if model is markov else 1e-5
-        )
+        np.testing.assert_allclose(exact.posterior.moments(name), (mean, sd), atol=1e-3 if model is markov else 1e-5)
         for fit, ess in ((exact, 4000), (gibbs, gibbs.diagnostics.figures["ess_bulk"])):
             assert (abs(fit.draws[name].mean((0, 1)) - mean) <= 4.5 * sd / np.sqrt(ess) + 1e-6).all()
 

@@ -52,13 +52,7 @@ def python(*words, **variables):
 def test_two_ranks_match_one_with_the_prior_counted_once(tmp_path):
     """The prior here weighs about as much as the data, so counting it twice would show."""
     (tmp_path / "train.py").write_text(RANK)
-    launch = [
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node=2",
-        "--rdzv-backend=c10d",
-        "--rdzv-endpoint=127.0.0.1:0",
-    ]
+    launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
     python(*launch, "--local-addr=127.0.0.1", tmp_path / "train.py", tmp_path / "rank")
     first, second = (json.loads((tmp_path / f"rank{rank}").read_text()) for rank in range(2))
     assert first == second

@@ -41,9 +41,7 @@ def test_mean_and_spread_are_exact(name, known):
 @pytest.mark.parametrize("name", SAMPLERS)
 def test_seeds_repeat_and_chains_differ(name):
     method = type(SAMPLERS[name])(chains=3, draws=20, warmup=30, thin=2)
-    first, again, other = (
-        pmr.fit(zoo.mild_regression().problem, method, seed=s).draws["beta"] for s in (1, 1, 2)
-    )
+    first, again, other = (pmr.fit(zoo.mild_regression().problem, method, seed=s).draws["beta"] for s in (1, 1, 2))
     assert first.shape == (3, 20, 3)
     np.testing.assert_array_equal(first, again)
     assert not np.allclose(first, other)
@@ -74,14 +72,10 @@ def test_hundreds_of_short_chains_are_judged_by_nested_r_hat():
 
     def apart():
         pyro.sample(
-            "x",
-            dist.MixtureSameFamily(dist.Categorical(torch.ones(2)), dist.Normal(torch.tensor([-9.0, 9]), 1)),
+            "x", dist.MixtureSameFamily(dist.Categorical(torch.ones(2)), dist.Normal(torch.tensor([-9.0, 9]), 1))
         )
 
-    assert (
-        pmr.fit(pmr.Problem(apart), pmr.NUTS(chains=128, draws=20, max_depth=4)).diagnostics.figures["r_hat"]
-        > 1.1
-    )
+    assert pmr.fit(pmr.Problem(apart), pmr.NUTS(chains=128, draws=20, max_depth=4)).diagnostics.figures["r_hat"] > 1.1
 
 
 def test_depth_hits_are_counted():

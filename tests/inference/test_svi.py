@@ -91,9 +91,7 @@ def test_an_instance_is_left_untrained_so_fits_repeat():
 @pytest.mark.parametrize("guide", ["normal", "full_rank", autoguide.AutoNormal])
 def test_mini_batches_of_rows_with_their_own_latents(guide):
     known = zoo.independent_rows(40)
-    known.assert_matched_by(
-        pmr.fit(known.problem, pmr.SVI(guide, batch_size=10, check=False)), mean=0.15, sd=0.15
-    )
+    known.assert_matched_by(pmr.fit(known.problem, pmr.SVI(guide, batch_size=10, check=False)), mean=0.15, sd=0.15)
 
 
 def test_mini_batches_are_scaled_to_all_the_rows():
@@ -169,9 +167,7 @@ def test_each_particle_has_its_own_lstm_weights():
     x = torch.ones(3, 1, 1)
 
     def model():
-        pyro.sample(
-            "y", dist.Normal(pyro.deterministic("out", lstm(x)[0][-1, 0, 0]), 0.5), obs=torch.tensor(0.3)
-        )
+        pyro.sample("y", dist.Normal(pyro.deterministic("out", lstm(x)[0][-1, 0, 0]), 0.5), obs=torch.tensor(0.3))
 
     draws = pmr.fit(pmr.Problem(model), pmr.SVI(particles=4, steps=5, init_scale=0.5, check=False)).draws
     plain = torch.nn.LSTM(1, 2, bias=False)
@@ -195,9 +191,7 @@ def test_a_monitor_keeps_the_best_window():
         seen.append(guide.loc[0].item())
         return -abs(seen[-1] - 1)
 
-    fit = pmr.fit(
-        zoo.independent_rows().problem, pmr.SVI(init_scale=0.1, rate=0.02, monitor=monitor, check=False)
-    )
+    fit = pmr.fit(zoo.independent_rows().problem, pmr.SVI(init_scale=0.1, rate=0.02, monitor=monitor, check=False))
     assert fit.posterior.moments("mu")[0] == pytest.approx(min(seen[1:], key=lambda mean: abs(mean - 1)))
 
 

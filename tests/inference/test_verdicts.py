@@ -23,9 +23,7 @@ def test_k_hat_alone_never_passes_a_narrow_guide(seed):
 
 
 def test_a_wide_guide_and_a_collapsed_one_are_named_as_such():
-    wide, collapsed = (
-        pmr.fit(pmr.Problem(standard_normal), pmr.SVI(held_at(scale))) for scale in (1.6, 1e-7)
-    )
+    wide, collapsed = (pmr.fit(pmr.Problem(standard_normal), pmr.SVI(held_at(scale))) for scale in (1.6, 1e-7))
     assert "sds are too large" in wide.diagnostics.problems[0]
     assert "near zero" in collapsed.diagnostics.problems[0]
 
@@ -37,11 +35,7 @@ def test_heavy_tails_are_not_passed_by_default():
 
 @pytest.mark.parametrize(
     ("known", "cheapest"),
-    [
-        (zoo.independent_rows(), "normal"),
-        (zoo.raw_regression(), "full_rank"),
-        (zoo.centred_schools(), "nuts"),
-    ],
+    [(zoo.independent_rows(), "normal"), (zoo.raw_regression(), "full_rank"), (zoo.centred_schools(), "nuts")],
 )
 def test_auto_stops_at_the_cheapest_method_that_is_right(known, cheapest):
     fit = pmr.fit(known.problem)
@@ -62,9 +56,7 @@ def test_switched_labels_fool_neither_r_hat_nor_the_comparison():
             z = pyro.sample("z", dist.Bernoulli(share))
             pyro.sample("y", dist.Normal(means[z.long()], 1.0), obs=y)
 
-    y = torch.randn(150, generator=torch.Generator().manual_seed(0)) + torch.where(
-        torch.arange(150) < 50, -4, 4
-    )
+    y = torch.randn(150, generator=torch.Generator().manual_seed(0)) + torch.where(torch.arange(150) < 50, -4, 4)
     comparison = pmr.compare(pmr.Problem(model, y), ["normal", "nuts"])
     first = comparison.fits["nuts"].draws["means"][..., 0].mean(1)
     assert np.ptp(first) > 6, "the chains were meant to choose different labels"

@@ -121,9 +121,7 @@ def test_segments_find_the_bargain_hunters():
 def test_rare_clicks_are_predicted_at_their_rate():
     random = np.random.default_rng(0)
     user = random.integers(1000, size=40_000)
-    clicks = pd.DataFrame(
-        {"user": user, "clicked": random.binomial(1, expit(random.normal(-5, 1, 1000))[user])}
-    )
+    clicks = pd.DataFrame({"user": user, "clicked": random.binomial(1, expit(random.normal(-5, 1, 1000))[user])})
     for rows in (clicks, clicks[:400].assign(clicked=np.arange(400) == 0)):
         fit = online(rows, slopes=[], time=None)
         assert fit.predict(rows)["mean"].sum() == pytest.approx(rows.clicked.sum(), rel=0.03, abs=0.5)

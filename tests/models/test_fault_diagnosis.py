@@ -61,9 +61,7 @@ def test_tables_are_learned_from_cases_and_updates():
     cases.loc[::7, "flow"] = None
     whole = diagnose(flat, cases=cases, evidence=evidence)
     assert error(whole, marginals(diagnose(evidence=evidence))) < 0.03
-    assert (
-        error(diagnose(flat, cases=cases[:50], evidence=evidence).update(cases[50:]), marginals(whole)) < 1e-9
-    )
+    assert error(diagnose(flat, cases=cases[:50], evidence=evidence).update(cases[50:]), marginals(whole)) < 1e-9
 
 
 def test_a_prior_replaces_a_node():

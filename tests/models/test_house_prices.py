@@ -70,12 +70,7 @@ def test_linear_terms_give_least_squares_with_its_t_intervals():
 
 def test_finds_bends_surfaces_dates_and_districts(town):
     fit = online(town[:2000])
-    assert (
-        fit.evaluate(town[2000:]).rmse_log
-        < 0.06
-        < 0.3
-        < online(town[:2000], terms="linear").evaluate(town).rmse_log
-    )
+    assert fit.evaluate(town[2000:]).rmse_log < 0.06 < 0.3 < online(town[:2000], terms="linear").evaluate(town).rmse_log
     assert fit.draws["sold.slope"].mean() == pytest.approx(0.0003, rel=0.05)
     curves = fit.scenario.effect_curves(fit.posterior)
     assert np.abs(curves["size"]["mean"] - (np.abs(curves["size"].index) - 0.5)).mean() < 0.02
@@ -87,12 +82,7 @@ def test_finds_bends_surfaces_dates_and_districts(town):
 def test_what_is_unknown_widens_the_interval(town):
     fit, row = online(town), town[:1]
     rows = pd.concat(
-        [
-            row,
-            row.assign(district="new"),
-            row.assign(sold=None),
-            row.assign(district=row.district.str.upper()),
-        ]
+        [row, row.assign(district="new"), row.assign(sold=None), row.assign(district=row.district.str.upper())]
     )
     doubt = (fit.predict(rows).epistemic_sd / fit.predict(rows)["mean"]).to_numpy()
     assert doubt[1] > 0.1 and doubt[2] > 0.05 and doubt[0] < 0.02 and doubt[3] == pytest.approx(doubt[0])
@@ -109,9 +99,7 @@ def test_updates_add_up_to_one_fit():
 
 def test_priors_hold_through_updates():
     houses = simulate()
-    problem = pmr.scenario(
-        "house_prices", houses[:100], terms="linear", priors={"beta": dist.Normal(0.0, 1e-4)}
-    )
+    problem = pmr.scenario("house_prices", houses[:100], terms="linear", priors={"beta": dist.Normal(0.0, 1e-4)})
     fit = pmr.fit(pickle.loads(pickle.dumps(problem)), "nuts")
     for each in (fit, fit.update(houses[100:])):
         assert np.abs(each.draws["beta"]).max() < 1e-3

@@ -18,9 +18,7 @@ def test_memberships_are_near_the_truth_and_agree_with_the_discrete_draws():
     assert np.abs(predicted.segment_1 - fit.draws["segment"].mean((0, 1))).mean() < 0.01
     np.testing.assert_allclose(fit.scenario.profiles(fit.posterior)[CENTRES.columns], CENTRES, atol=3)
     new = simulate(1)
-    assert fit.evaluate(new).elpd == pytest.approx(
-        fit.scenario.baseline(customers, new).scores.elpd, abs=0.02
-    )
+    assert fit.evaluate(new).elpd == pytest.approx(fit.scenario.baseline(customers, new).scores.elpd, abs=0.02)
 
 
 def test_a_table_with_categories_flags_and_empty_cells():

@@ -149,9 +149,7 @@ document.title = JSON.stringify({
 def test_the_sliders_in_a_browser(two_modes, tmp_path):
     (probed := tmp_path / "probed.html").write_text(two_modes.read_text("utf-8") + PROBE, "utf-8")
     flags = ["--headless", "--dump-dom", "--no-first-run", f"--user-data-dir={tmp_path / 'profile'}"]
-    flags += [
-        f"--disable-{each}" for each in ("gpu", "quic", "background-networking", "component-update", "sync")
-    ]
+    flags += [f"--disable-{each}" for each in ("gpu", "quic", "background-networking", "component-update", "sync")]
     flags += ["--no-sandbox"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []
     command = ["chromium", *flags, "--window-size=500,900", probed.as_uri()]
     dom = subprocess.run(command, capture_output=True, encoding="utf-8", check=True, timeout=120).stdout

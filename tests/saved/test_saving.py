@@ -128,9 +128,7 @@ def own_guide(x, y=None):
     pyro.sample("slope", dist.Normal(pyro.param("loc", torch.tensor(0.0)), 0.1))
 
 
-@pytest.mark.parametrize(
-    "method", [pmr.SVI(own_guide, check=False), pmr.SVI(AutoNormal, check=False), Mine()]
-)
+@pytest.mark.parametrize("method", [pmr.SVI(own_guide, check=False), pmr.SVI(AutoNormal, check=False), Mine()])
 def test_own_code_is_left_out_and_the_rest_is_kept(method, path):
     x = torch.linspace(-1, 1, 20)
     fit = pmr.fit(pmr.Problem(with_a_parameter, x, 5 + x), method)
@@ -143,9 +141,7 @@ def test_own_code_is_left_out_and_the_rest_is_kept(method, path):
 
 def test_options_of_any_collection_and_priors_are_kept(path):
     table = small.customers(0, 60).assign(id=range(60))
-    problem = pmr.scenario(
-        "segments", table, ignore=table.columns[-1:], priors={"means": dist.StudentT(4, 0, 2)}
-    )
+    problem = pmr.scenario("segments", table, ignore=table.columns[-1:], priors={"means": dist.StudentT(4, 0, 2)})
     scenario = reloaded(pmr.fit(problem, pmr.SVI(steps=5, check=False)), path).scenario
     assert list(scenario.ignore) == ["id"]
     assert (scenario.priors["means"].df, scenario.priors["means"].scale) == (4, 2)
@@ -154,9 +150,7 @@ def test_options_of_any_collection_and_priors_are_kept(path):
 keys = st.text() | st.integers() | st.sampled_from(["array", "tensor", "record", "dict"])
 leaves = st.none() | st.booleans() | st.floats() | keys
 leaves |= arrays.arrays(arrays.scalar_dtypes(), arrays.array_shapes(min_dims=0, min_side=0, max_side=3))
-trees = st.recursive(
-    leaves, lambda t: st.lists(t) | st.lists(t).map(tuple) | st.dictionaries(keys, t), max_leaves=8
-)
+trees = st.recursive(leaves, lambda t: st.lists(t) | st.lists(t).map(tuple) | st.dictionaries(keys, t), max_leaves=8)
 
 
 @seeded
@@ -228,9 +222,7 @@ def test_loo_from_arviz_matches_the_exact_one(path):
     import arviz
 
     precision = np.linalg.inv((x @ x.T + torch.eye(40)).double().numpy())
-    exact = stats.norm.logpdf(
-        precision @ y.numpy() / precision.diagonal(), 0, precision.diagonal() ** -0.5
-    ).sum()
+    exact = stats.norm.logpdf(precision @ y.numpy() / precision.diagonal(), 0, precision.diagonal() ** -0.5).sum()
     loo = arviz.loo(data)
     assert (loo.elpd_loo if arviz.__version__ < "1" else loo.elpd) == pytest.approx(exact, abs=0.15)
     assert "diverging" in data["sample_stats"]

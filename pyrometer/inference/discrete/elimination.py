@@ -62,9 +62,7 @@ def ordering(
     return order, total
 
 
-def eliminate(
-    factors: Iterable[Factor], order: list[int], sizes: np.ndarray
-) -> tuple[list[Step], np.ndarray]:
+def eliminate(factors: Iterable[Factor], order: list[int], sizes: np.ndarray) -> tuple[list[Step], np.ndarray]:
     """Each variable's conditional, in `order`, and each chain's log of the total weight."""
     rank = {variable: place for place, variable in enumerate(order)}
     buckets: dict[int | None, list[Factor]] = defaultdict(list)

@@ -55,10 +55,7 @@ def tabulate(terms: Terms, links: sparse.csr_array) -> list[Factor]:
                 scope = tuple(links.indices[links.indptr[term] : links.indptr[term + 1]].tolist())
                 axes = [colour_of[variable] for variable in scope]
                 grid = np.moveaxis(values[: math.prod(shape), term].reshape(shape), axes, range(len(axes)))
-                cut: Any = (
-                    *[slice(terms.sizes[variable]) for variable in scope],
-                    *[0] * (len(shape) - len(axes)),
-                )
+                cut: Any = (*[slice(terms.sizes[variable]) for variable in scope], *[0] * (len(shape) - len(axes)))
                 tables[scope] = tables.get(scope, 0) + np.asarray(grid[cut])[..., None]
     factors = [Factor(scope, table) for scope, table in tables.items()]
     verify(terms, factors, terms.random(PROBES))

@@ -32,9 +32,7 @@ class Influence(TorchFunctionMode):
         names = self._marks.get(id(tensor), (tensor, frozenset()))[1]
         return names | self._written.get(_storage(tensor), frozenset()) if self._written else names
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         names = frozenset[str]().union(*map(self.of, _tensors((args, list((kwargs or {}).values())))))
         if names:

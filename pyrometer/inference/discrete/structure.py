@@ -75,9 +75,7 @@ def _aligned(terms: Terms) -> dict[tuple[str, str], np.ndarray]:
         states, rest = terms.random(PROBES), terms.scattered(PROBES)
         changed = np.zeros(states.shape, bool)
         changed[:, variables.ravel()] = (torch.rand(PROBES, variables.size) < 0.5).numpy()
-        moved = _differ(
-            terms(states, rest), terms(np.where(changed, _other(states, terms.sizes), states), rest)
-        )
+        moved = _differ(terms(states, rest), terms(np.where(changed, _other(states, terms.sizes), states), rest))
         for name, index in terms.index.items():
             if parent not in terms.parents[name] | terms.maybe[name]:
                 continue
@@ -101,9 +99,7 @@ def _moved_by(terms: Terms, variable: int) -> np.ndarray:
     states[..., variable] = np.arange(size)
     moved = np.zeros(terms.count, bool)
     for part in np.array_split(states, min(PROBES, 1 + PROBES * size * terms.count // BATCH_VALUES)):
-        rest = {
-            name: values.repeat_interleave(size, 0) for name, values in terms.scattered(len(part)).items()
-        }
+        rest = {name: values.repeat_interleave(size, 0) for name, values in terms.scattered(len(part)).items()}
         values = terms(part.reshape(-1, terms.width), rest).reshape(len(part), size, -1)
         moved |= _differ(values, values[:, :1]).any((0, 1))
     return moved

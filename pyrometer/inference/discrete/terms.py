@@ -95,8 +95,7 @@ class Terms:
     def scattered(self, count: int) -> dict[str, Tensor]:
         """Values of the other latents, each within 2 of the origin on its unconstrained scale."""
         return {
-            name: _scatter(value.expand(count, *value.shape), self.supports[name])
-            for name, value in self.rest.items()
+            name: _scatter(value.expand(count, *value.shape), self.supports[name]) for name, value in self.rest.items()
         }
 
     def trace(self, state: Tensor, rest: Values) -> dict[str, Any]:
@@ -163,9 +162,7 @@ class _Survey(Messenger):
         terms, name = self.terms, site["name"]
         if site_is_subsample(site):
             return
-        if is_deterministic(site) or (
-            isinstance(unwrapped(site["fn"]), Delta) and not site["is_observed"]
-        ):
+        if is_deterministic(site) or (isinstance(unwrapped(site["fn"]), Delta) and not site["is_observed"]):
             terms.derived.append(name)
             return
         if not site["is_observed"]:
@@ -184,7 +181,9 @@ class _Survey(Messenger):
                 terms.counts.append(name)
             self.influence.mark(site["value"], self.skip.union(terms.counts) & {name})
             limits = bounds(family)
-            if misstates_support(family) or (limits and (self.influence.escaped or any(map(self.influence.of, limits)))):
+            if misstates_support(family) or (
+                limits and (self.influence.escaped or any(map(self.influence.of, limits)))
+            ):
                 terms.bounded.add(name)
             return
         if isinstance(count := getattr(family, "total_count", None), Tensor) and self.influence.of(count):
@@ -222,7 +221,9 @@ def _log_prob(site: dict[str, Any]) -> Tensor:
     log_prob = family.log_prob(value)
     if isinstance(family, Bernoulli | Categorical):
         log_prob = _unclamped(family, value, log_prob)
-    elif family is unwrapped(family) and (misstates_support(family) or (bounds(family) and not family.support.is_discrete)):
+    elif family is unwrapped(family) and (
+        misstates_support(family) or (bounds(family) and not family.support.is_discrete)
+    ):
         log_prob = torch.where(inside(family, value), log_prob, -math.inf)  # the formula may be finite outside
     scale, mask = site["scale"], site["mask"]
     spread = (..., *[None] * events)

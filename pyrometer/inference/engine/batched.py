@@ -47,9 +47,7 @@ class Batched:
             if not chains and flat.ndim == 2:
                 chains = flat.shape[1]
         if self._program is None:
-            self._takes = [
-                arg.layout if isinstance(arg, Bundle) else Layout.of(arg, leading=1) for arg in args
-            ]
+            self._takes = [arg.layout if isinstance(arg, Bundle) else Layout.of(arg, leading=1) for arg in args]
             self._program = self._choose(flats, chains)
         if self._counts != _NO_NOISE:
             flats += self._draw(chains, flats[0])
@@ -92,9 +90,7 @@ class Batched:
         if draws is None:
             calls = min(256, 1 + _NOISE_BLOCK // (chains * sum(self._counts)))
             # Normal draws are four times cheaper in float32, whose resolution is ample for them.
-            normal = torch.randn(
-                calls, self._counts[0], chains, dtype=torch.float32, device=like.device
-            ).double()
+            normal = torch.randn(calls, self._counts[0], chains, dtype=torch.float32, device=like.device).double()
             uniform = torch.rand(calls, self._counts[1], chains, dtype=torch.float64, device=like.device)
             if self._mirrored:
                 normal[..., 1::2], uniform[..., 1::2] = -normal[..., ::2], 1 - uniform[..., ::2]

@@ -60,9 +60,7 @@ class View(NamedTuple):
         """The given dimensions in the given order. None makes a new one, and those left out stay at 0."""
         shape = tuple([1 if dim is None else self.shape[dim] for dim in dims])
         strides = tuple([0 if dim is None else self.strides[dim] for dim in dims])
-        lookups = self.lookups and tuple(
-            each._replace(positions=each.positions.pick(dims)) for each in self.lookups
-        )
+        lookups = self.lookups and tuple(each._replace(positions=each.positions.pick(dims)) for each in self.lookups)
         return View(self.buffer, shape, strides, self.offset, lookups)
 
     def without(self, *dims: int) -> "View":
@@ -81,9 +79,7 @@ class View(NamedTuple):
         padded = self.pick([*[None] * (len(shape) - self.ndim), *range(self.ndim)])
         return padded._replace(
             shape=tuple(shape),
-            strides=tuple(
-                0 if n == 1 else step for n, step in zip(padded.shape, padded.strides, strict=True)
-            ),
+            strides=tuple(0 if n == 1 else step for n, step in zip(padded.shape, padded.strides, strict=True)),
             lookups=tuple(each._replace(positions=each.positions.expand(shape)) for each in self.lookups),
         )
 

@@ -33,12 +33,8 @@ def run_call(call: Call, value_of: Callable[[View], Tensor], double: bool) -> li
             return list(torch.vmap(one, dims)(*values))
     except RuntimeError:  # no batching rule, or one chain's values are out of the operation's domain
         chains = len(values[dims.index(0)])
-        rows = [
-            [v if dim is None else v[i] for v, dim in zip(values, dims, strict=True)] for i in range(chains)
-        ]
-        return [
-            torch.stack(outputs) for outputs in zip(*(_or_nan(call, one, row) for row in rows), strict=True)
-        ]
+        rows = [[v if dim is None else v[i] for v, dim in zip(values, dims, strict=True)] for i in range(chains)]
+        return [torch.stack(outputs) for outputs in zip(*(_or_nan(call, one, row) for row in rows), strict=True)]
 
 
 def _invoke(call: Call, double: bool, *values: Tensor) -> tuple[Tensor, ...]:
@@ -53,9 +49,7 @@ def _invoke(call: Call, double: bool, *values: Tensor) -> tuple[Tensor, ...]:
     )
     if call.name in _FLAGGED:
         return torch.where(result[1][..., None, None] == 0, result[0], torch.nan), result[1]
-    return tuple(
-        item for item in (result if isinstance(result, list | tuple) else [result]) if item is not None
-    )
+    return tuple(item for item in (result if isinstance(result, list | tuple) else [result]) if item is not None)
 
 
 def _doubled(arg: Any) -> Any:
@@ -101,9 +95,7 @@ class Traced:
                 flats[call.outputs[0].buffer] = flat
             else:
                 for view, output in zip(call.outputs, run_call(call, value_of, self.double), strict=True):
-                    flats[view.buffer] = self._stored(
-                        view, output if view.buffer.varying else output[0], chains
-                    )
+                    flats[view.buffer] = self._stored(view, output if view.buffer.varying else output[0], chains)
             for buffer in self.spent[call]:
                 flats.pop(buffer, None)
         return value_of(self.graph.output).expand(chains, -1).t().contiguous()
@@ -119,6 +111,4 @@ class Traced:
 
     def _empty(self, buffer: Buffer, chains: int, device: torch.device) -> Tensor:
         dtype = _doubled(buffer.dtype) if self.double else buffer.dtype
-        return torch.empty(
-            (chains, buffer.size) if buffer.varying else buffer.size, dtype=dtype, device=device
-        )
+        return torch.empty((chains, buffer.size) if buffer.varying else buffer.size, dtype=dtype, device=device)

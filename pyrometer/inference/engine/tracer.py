@@ -59,9 +59,9 @@ def in_schema_order(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> lis
 @cache
 def _is_composite(op: Any) -> bool:
     keys = torch._C.DispatchKey
-    return op.has_kernel_for_dispatch_key(
-        keys.CompositeImplicitAutograd
-    ) and not op.has_kernel_for_dispatch_key(keys.CPU)
+    return op.has_kernel_for_dispatch_key(keys.CompositeImplicitAutograd) and not op.has_kernel_for_dispatch_key(
+        keys.CPU
+    )
 
 
 def _tensors(values: Sequence[Any]) -> list[Tensor]:
@@ -107,9 +107,7 @@ class _Recorder(Interceptor):
         name = op.overloadpacket.__name__
         if torch.Tag.nondeterministic_seeded in op.tags:
             raise Random(f"it draws random numbers by {name}")
-        if _is_composite(
-            op
-        ):  # it arrives whole from another mode, and may copy although it is marked as a view
+        if _is_composite(op):  # it arrives whole from another mode, and may copy although it is marked as a view
             with self:
                 return op.decompose(*args, **kwargs)
         if op.is_view or torch.Tag.inplace_view in op.tags or name in _SHAPE_ONLY:

@@ -38,12 +38,7 @@ class BlockedChains(Chains):
     plan = Plan(draws=100, max_draws=4000)
 
     def __init__(
-        self,
-        terms: Terms,
-        factors: list[Factor],
-        blocks: list[list[int]] | None,
-        block_size: int,
-        chains: int,
+        self, terms: Terms, factors: list[Factor], blocks: list[list[int]] | None, block_size: int, chains: int
     ) -> None:
         self.terms, self.factors = terms, factors
         self.random = np.random.default_rng(int(torch.randint(2**62, ())))
@@ -68,8 +63,7 @@ class BlockedChains(Chains):
         possible = np.flatnonzero(log_weight(self.factors, self.states) > -np.inf)
         if not len(possible):
             raise InputError(
-                "No chain found a possible state: the observations are impossible, or nearly so. "
-                "exact can tell which."
+                "No chain found a possible state: the observations are impossible, or nearly so. exact can tell which."
             )
         self.states = self.states[np.resize(possible, len(self.states))]
         for _ in range(sweeps - sweeps // 2):
@@ -115,9 +109,7 @@ class BlockedChains(Chains):
     def _cover(self, largest: int) -> list[_Block]:
         """One block of all that fits, then one grown around each strong factor and variable left out."""
         blocks = [self._block(list(range(self.terms.width)), largest)]
-        strong = [
-            factor for factor in self.factors if factor.table.min() < factor.table.max() - np.log(STRONG)
-        ]
+        strong = [factor for factor in self.factors if factor.table.min() < factor.table.max() - np.log(STRONG)]
         wanted = [factor.scope for factor in sorted(strong, key=lambda factor: factor.table.min())]
         for scope in wanted + [(variable,) for variable in range(self.terms.width)]:
             if not any(block.free.issuperset(scope) for block in blocks):

@@ -56,9 +56,7 @@ class Gibbs(Sampler):
         if self.kernel not in ("nuts", "metropolis"):
             raise unknown("kernel", self.kernel, ["nuts", "metropolis"])
         if any(isinstance(block, str) or not block for block in self.blocks or ()):
-            raise InputError(
-                f"blocks must be lists of sites, as in [['a', 'b'], ['c', 'd']], not {self.blocks!r}."
-            )
+            raise InputError(f"blocks must be lists of sites, as in [['a', 'b'], ['c', 'd']], not {self.blocks!r}.")
 
     def start(self, problem: Problem, context: Context) -> Chains:
         if problem.scenario and not (self.blocks or self.conditionals):
@@ -80,9 +78,7 @@ class Gibbs(Sampler):
                 )
                 blocked.warm_up(100 if self.warmup is None else self.warmup)
                 return blocked
-        others = SitewiseChains(
-            terms, links, self._groups(terms), conditionals, self.chains or 8, context.engine
-        )
+        others = SitewiseChains(terms, links, self._groups(terms), conditionals, self.chains or 8, context.engine)
         if terms.rest.keys() == {*conditionals, *terms.counts}:
             others.warm_up(300 if self.warmup is None else self.warmup)
             return others
@@ -106,9 +102,7 @@ class Gibbs(Sampler):
         """The variables of each of the user's blocks, and of each other site."""
         if not self.blocks:
             return None
-        return [
-            np.concatenate([terms.sites[n].variables.ravel() for n in b]).tolist() for b in self._named(terms)
-        ]
+        return [np.concatenate([terms.sites[n].variables.ravel() for n in b]).tolist() for b in self._named(terms)]
 
     def _groups(self, terms: Terms) -> list[np.ndarray]:
         """For each block, the variables to draw jointly, as (group, member)."""
@@ -120,9 +114,7 @@ class Gibbs(Sampler):
             else:
                 groups.append(np.concatenate([part.ravel() for part in parts])[None])
             if len(block) > 1 and np.prod(terms.sizes[groups[-1][0]], dtype=float) > self.block_size:
-                raise InputError(
-                    f"The block {list(block)} has more joint values than block_size, {self.block_size}."
-                )
+                raise InputError(f"The block {list(block)} has more joint values than block_size, {self.block_size}.")
         return groups
 
     def _named(self, terms: Terms) -> list[Sequence[str]]:

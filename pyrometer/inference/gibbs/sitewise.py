@@ -93,9 +93,7 @@ class SitewiseChains(Chains):
         allowed = (self.terms(self.states, self.rest) > -np.inf).all()
         return (
             Diagnostics(figures={"acceptance": 1.0})
-            + check(
-                allowed, "A chain found no state that the model allows: the observations may be impossible."
-            )
+            + check(allowed, "A chain found no state that the model allows: the observations may be impossible.")
             + check(
                 not names,
                 f"Zeros in the model may trap the chains: none could move {', '.join(names[:5])}. "
@@ -117,9 +115,7 @@ class SitewiseChains(Chains):
         states = np.repeat(self.states[:, None], count, 1)
         states[:, :, move.groups] = move.options[:, None]
         rest = {name: values.repeat_interleave(count, 0) for name, values in self.rest.items()}
-        scores = (move.terms @ self._terms(states.reshape(chains * count, -1), rest)).reshape(
-            -1, chains, count
-        )
+        scores = (move.terms @ self._terms(states.reshape(chains * count, -1), rest)).reshape(-1, chains, count)
         self.opened[move.groups[(scores > IMPOSSIBLE / 2).all(2).any(1)]] = True
         noise = torch.empty(scores.shape, dtype=torch.float64).exponential_().numpy()
         self.states[:, move.groups] = move.options[(scores - np.log(noise)).argmax(2).T]
@@ -151,13 +147,8 @@ class SitewiseChains(Chains):
         """A full conditional differs from the joint density by a constant. Refuse one that does not."""
         conditional = self.conditionals[name](self._chain(0))
         shape = self.terms.rest[name].shape
-        if (
-            not isinstance(conditional, Distribution)
-            or conditional.batch_shape + conditional.event_shape != shape
-        ):
-            raise InputError(
-                f"The conditional of {name!r} must return a distribution of shape {tuple(shape)}."
-            )
+        if not isinstance(conditional, Distribution) or conditional.batch_shape + conditional.event_shape != shape:
+            raise InputError(f"The conditional of {name!r} must return a distribution of shape {tuple(shape)}.")
         draws = conditional.sample((8,))
         rest = {other: values[:1].expand(8, *values.shape[1:]) for other, values in self.rest.items()}
         terms = self.terms(self.states[[0] * 8], rest | {name: draws.to(self.rest[name].dtype)})
@@ -173,13 +164,9 @@ class SitewiseChains(Chains):
 def _moves(groups: np.ndarray, links: sparse.csr_array, sizes: np.ndarray) -> list[_Move]:
     """`groups`, whose members have the same sizes column by column, in sets that share no term."""
     owner = np.repeat(np.arange(len(groups)), groups.shape[1])
-    members = sparse.csr_array(
-        (np.ones(groups.size, bool), (groups.ravel(), owner)), (len(sizes), len(groups))
-    )
+    members = sparse.csr_array((np.ones(groups.size, bool), (groups.ravel(), owner)), (len(sizes), len(groups)))
     touched = links @ members
     colour, shape = colours(touched), sizes[groups[0]]
     options = np.stack(np.unravel_index(np.arange(math.prod(shape)), shape), 1)
     by_group = sparse.csr_array(touched.T, dtype=float)
-    return [
-        _Move(groups[colour == c], options, by_group[np.flatnonzero(colour == c)]) for c in np.unique(colour)
-    ]
+    return [_Move(groups[colour == c], options, by_group[np.flatnonzero(colour == c)]) for c in np.unique(colour)]

@@ -34,9 +34,7 @@ class Remainder(Target):
         for name, latent in space.latents.items():
             free = not terms.parents[name] and not terms.maybe[name] and not self.moving
             transform = None if name in terms.bounded else latent.transform
-            space.latents[name] = replace(
-                latent, hierarchical=latent.hierarchical and free, transform=transform
-            )
+            space.latents[name] = replace(latent, hierarchical=latent.hierarchical and free, transform=transform)
         super().__init__(space, context, recentre=True)
         self.evaluate = Batched(self._evaluate_given, context.engine)
         self.values = Batched(self._values_given, context.engine)
@@ -68,9 +66,7 @@ class Remainder(Target):
 
     def _position_given(self, values: Values, given: Values) -> Tensor:
         self._hold(given)
-        return self.space.unconstrain(
-            {n: value.to(self.space.latents[n].dtype) for n, value in values.items()}
-        )
+        return self.space.unconstrain({n: value.to(self.space.latents[n].dtype) for n, value in values.items()})
 
 
 class _Alternating:
@@ -112,8 +108,6 @@ def within(kernel: NUTS | Metropolis, others: SitewiseChains, context: Context) 
     state = target.starts(len(others.states))
     if isinstance(kernel, NUTS):
         return _Nuts(kernel, target, state)
-    chains = _Walk(
-        target, Walk(target, target.point), state, 0.234 + 0.206 / target.size, 3 * target.size + 2
-    )
+    chains = _Walk(target, Walk(target, target.point), state, 0.234 + 0.206 / target.size, 3 * target.size + 2)
     chains.adapt(kernel.warmup)
     return chains

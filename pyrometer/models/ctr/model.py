@@ -23,7 +23,5 @@ def segmented(design: Design, outcome: Tensor | None = None, *, personal: list[s
     with pyro.plate("users", design.levels[personal[0]].size, device=design.unit.device):
         segment = pyro.sample("segment", dist.Categorical(shares))
         for name in personal:
-            weights.effects[name] = pyro.sample(
-                f"{name}.effect", dist.Normal(centres[name][segment], scales[name])
-            )
+            weights.effects[name] = pyro.sample(f"{name}.effect", dist.Normal(centres[name][segment], scales[name]))
     observe_outcome(design, weights, outcome)

@@ -40,9 +40,7 @@ class ClickThrough(YesNoRegression):
             raise InputError(f"segments is 0 for none, or a count of 2 or more, not {self.segments!r}.")
 
     def simulate(self, seed: int) -> Problem:
-        groups, slopes = (
-            (self.groups, self.slopes) if self.groups else (["user"], self.slopes or ["discount"])
-        )
+        groups, slopes = (self.groups, self.slopes) if self.groups else (["user"], self.slopes or ["discount"])
         return replace(self, time=self.time or "time", groups=groups, slopes=slopes).encode(simulate(seed))
 
     def encode(self, data: Data) -> Problem:
@@ -83,9 +81,7 @@ class ClickThrough(YesNoRegression):
 
     def _sorted(self, draws: Sites) -> Sites:
         centres = [f"{name}.centres" for name in self._personal()]
-        return relabelled(
-            draws, np.stack([draws[site] for site in centres], -1), ["segment_shares", *centres]
-        )
+        return relabelled(draws, np.stack([draws[site] for site in centres], -1), ["segment_shares", *centres])
 
     def _refuse_segments(self) -> None:
         if self.segments:

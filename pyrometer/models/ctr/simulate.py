@@ -13,9 +13,7 @@ def simulate(seed: int = 0, rows: int = 5000, users: int = 80) -> pd.DataFrame:
     return simulate_with_truth(seed, rows, users)[0]
 
 
-def simulate_with_truth(
-    seed: int = 0, rows: int = 5000, users: int = 80
-) -> tuple[pd.DataFrame, pd.DataFrame]:
+def simulate_with_truth(seed: int = 0, rows: int = 5000, users: int = 80) -> tuple[pd.DataFrame, pd.DataFrame]:
     """The stream, and for each row its true `probability` and whether its user is a `bargain_hunter`.
 
     Bargain hunters seldom click unless there is a discount. Impulse buyers click more, at any price.

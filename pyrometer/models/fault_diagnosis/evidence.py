@@ -23,9 +23,7 @@ def match(kind: str, given: object, known: tuple[str, ...]) -> str:
 def spelled(network: Network, evidence: Mapping[str, object]) -> dict[str, str]:
     """`evidence` in the network's own spelling."""
     if not isinstance(evidence, Mapping):
-        raise InputError(
-            f"evidence must map nodes to states, as in {{'alarm': 'ringing'}}, not {evidence!r}."
-        )
+        raise InputError(f"evidence must map nodes to states, as in {{'alarm': 'ringing'}}, not {evidence!r}.")
     found: dict[str, str] = {}
     for given, value in evidence.items():
         name = match("node", given, tuple(network))
@@ -69,9 +67,7 @@ def _impossible(network: Network, evidence: Mapping[str, str]) -> bool:
 def _plan(network: Network, evidence: Mapping[str, str]) -> tuple[list[Factor], list[int], np.ndarray] | None:
     number = {name: place for place, name in enumerate(network)}
     sizes = np.array([len(node.states) for node in network.values()])
-    state = np.array(
-        [[node.states.index(evidence.get(name, node.states[0])) for name, node in network.items()]]
-    )
+    state = np.array([[node.states.index(evidence.get(name, node.states[0])) for name, node in network.items()]])
     free = frozenset(place for name, place in number.items() if name not in evidence)
     factors = []
     for name, node in network.items():

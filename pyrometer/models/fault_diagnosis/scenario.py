@@ -101,9 +101,7 @@ class FaultDiagnosis(Scenario):
         families = {name: (*node.parents, name) for name, node in self.network.items()}
         shown = {name: family for name, family in families.items() if codes.keys() >= set(family)}
         if not shown:
-            raise InputError(
-                f"The cases show no node with its parents. Name their columns {', '.join(self.network)}."
-            )
+            raise InputError(f"The cases show no node with its parents. Name their columns {', '.join(self.network)}.")
         for name, family in shown.items():
             cells = np.stack([codes[each] for each in family])
             counts[name] = counts.get(name, 0) + np.zeros_like(self.network[name].table)

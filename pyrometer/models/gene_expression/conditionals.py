@@ -38,9 +38,7 @@ class HorseshoeChains(Conditionals):
         self.exchange = Exchange(self.x, self.y, self.random)
         # Draws of a wide table are thinned, since keeping and checking one costs as much as a sweep.
         wide = x.shape[1] > WIDE
-        self.plan = (
-            Plan(draws=450, max_draws=650, thin=6) if wide else Plan(draws=1000, max_draws=4000, thin=2)
-        )
+        self.plan = Plan(draws=450, max_draws=650, thin=6) if wide else Plan(draws=1000, max_draws=4000, thin=2)
         self.threads = ThreadpoolController()
         self.steps = np.full(2, 0.5)
         self.coarse = self.x.astype(np.float32)
@@ -108,9 +106,7 @@ class HorseshoeChains(Conditionals):
 
         overall, proposed = self.scales[:, GLOBAL, None], self._proposal(SLAB, 1.0)
         new = variances(self.local, overall, proposed[:, SLAB, None])
-        accept = self._accept(
-            gain(new).sum(1) + self._log_prior(proposed, SLAB) - self._log_prior(self.scales, SLAB)
-        )
+        accept = self._accept(gain(new).sum(1) + self._log_prior(proposed, SLAB) - self._log_prior(self.scales, SLAB))
         self.scales[accept], variance[accept] = proposed[accept], new[accept]
         local = self.local * np.exp(self.random.uniform(-3, 3, beta.shape))
         new = variances(local, overall, self.scales[:, SLAB, None])
@@ -138,9 +134,7 @@ class HorseshoeChains(Conditionals):
     def _log_prior(self, scales: np.ndarray, which: int) -> np.ndarray:
         """Of the log of one scale."""
         prior, values = self.priors[SCALES[which]], torch.from_numpy(scales[:, which])
-        return torch.where(
-            prior.support.check(values), prior.log_prob(values) + values.log(), -np.inf
-        ).numpy()
+        return torch.where(prior.support.check(values), prior.log_prob(values) + values.log(), -np.inf).numpy()
 
     def _covariance(self, scales: np.ndarray, gram: np.ndarray) -> np.ndarray:
         return gram + scales[:, NOISE, None, None] ** 2 * np.eye(len(self.y))

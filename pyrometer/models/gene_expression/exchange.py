@@ -48,14 +48,10 @@ class Exchange:
         reach, pull = np.einsum("ij,ij->j", solved, self.x), self.y @ solved
         rest = np.maximum(1 - variances(local[chain], overall[chain], slab[chain]) * reach, 1e-9)
         reach, pull, size = reach / rest, pull / rest, 0.2**2  # as if the gene were out
-        log_odds = np.log(overall[chain] / 0.1) + 0.5 * (
-            size * pull**2 / (1 + size * reach) - np.log1p(size * reach)
-        )
+        log_odds = np.log(overall[chain] / 0.1) + 0.5 * (size * pull**2 / (1 + size * reach) - np.log1p(size * reach))
         self.chance += rate**2 * 2 * (0.5 + 0.5 * np.tanh(log_odds / 2) - self.chance)
 
-    def move(
-        self, covariance: np.ndarray, local: np.ndarray, overall: np.ndarray, slab: np.ndarray
-    ) -> np.ndarray:
+    def move(self, covariance: np.ndarray, local: np.ndarray, overall: np.ndarray, slab: np.ndarray) -> np.ndarray:
         """Update `local` in place. Takes M, and returns its change."""
         if self.x.shape[1] < 2:
             return np.zeros(1)
@@ -68,10 +64,7 @@ class Exchange:
         white = torch.linalg.solve_triangular(roots, torch.from_numpy(columns), upper=False)
         products = (white.mT @ white).contiguous().numpy()
         before = variances(local[:, genes], overall, slab)
-        offers, bars = (
-            self._offers(overall, len(pairs)),
-            self.random.exponential(size=(len(local), len(pairs))),
-        )
+        offers, bars = (self._offers(overall, len(pairs)), self.random.exponential(size=(len(local), len(pairs))))
         for chain, state in enumerate(local):
             scales = float(overall[chain, 0]), float(slab[chain, 0])
             steps = zip(
@@ -85,9 +78,7 @@ class Exchange:
                 old = state.item(first), state.item(second)
                 new = old[::-1] if step % 2 else (offer, old[1])
                 ratio = 0 if step % 2 else _log_excess(old[0], scales[0]) - _log_excess(offer, scales[0])
-                change = [
-                    variances(a, *scales) - variances(b, *scales) for a, b in zip(new, old, strict=True)
-                ]
+                change = [variances(a, *scales) - variances(b, *scales) for a, b in zip(new, old, strict=True)]
                 if _try(products[chain], place, change, -bar - ratio):
                     state[first], state[second] = new
         change = variances(local[:, genes], overall, slab) - before

@@ -27,9 +27,7 @@ class Matrix:
     unused: dict[Hashable, str]
 
     @classmethod
-    def learn(
-        cls, table: pd.DataFrame, skip: Sequence[Hashable], categorical: Sequence[Hashable]
-    ) -> "Matrix":
+    def learn(cls, table: pd.DataFrame, skip: Sequence[Hashable], categorical: Sequence[Hashable]) -> "Matrix":
         skipped, chosen = ({find_column(table, name) for name in names} for names in (skip, categorical))
         numeric, levels, unused = [], {}, {}
         for name, dtype in table.dtypes.items():
@@ -39,10 +37,7 @@ class Matrix:
             kind = "category" if name in chosen else "number" if plain else kind_of(table[name])
             if kind == "number":
                 numeric.append(name)
-            elif (
-                len(found := sorted(set(as_ids(table[name], empty=True)) - {""})) <= len(table) / 2
-                or name in chosen
-            ):
+            elif len(found := sorted(set(as_ids(table[name], empty=True)) - {""})) <= len(table) / 2 or name in chosen:
                 levels[name] = found
             else:
                 unused[name] = "it names the samples"
@@ -50,16 +45,11 @@ class Matrix:
         varies = (raw.max(0) > raw.min(0)).filled(False) if raw.size else np.zeros(0, bool)
         if not varies.any():
             raise InputError("No column varies between the samples, so there is nothing to predict from.")
-        return cls(
-            numeric, levels, raw.mean(0).filled(0), np.where(varies, raw.std(0).filled(0), np.inf), unused
-        )
+        return cls(numeric, levels, raw.mean(0).filled(0), np.where(varies, raw.std(0).filled(0), np.inf), unused)
 
     @property
     def names(self) -> list[str]:
-        return [
-            *map(str, self.numeric),
-            *(f"{name}={level}" for name, found in self.levels.items() for level in found),
-        ]
+        return [*map(str, self.numeric), *(f"{name}={level}" for name, found in self.levels.items() for level in found)]
 
     def __call__(self, table: pd.DataFrame) -> np.ndarray:
         return np.nan_to_num((self._raw(table) - self.centre) / self.scale)
@@ -79,11 +69,7 @@ class Matrix:
         part = table.take(places, axis=1)
         values = part.to_numpy()
         if values.dtype.kind not in "biuf" or np.isinf(values).any():
-            values = (
-                np.array([as_numbers(cells, empty=True) for _, cells in part.items()])
-                .reshape(-1, len(table))
-                .T
-            )
+            values = np.array([as_numbers(cells, empty=True) for _, cells in part.items()]).reshape(-1, len(table)).T
         indicators = []
         for name, found in self.levels.items():
             labels = as_ids(column(table, name), empty=True)[:, None]

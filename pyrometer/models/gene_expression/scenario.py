@@ -63,9 +63,7 @@ class GeneExpression(Scenario):
     def encode(self, data: pd.DataFrame) -> Problem:
         y = self._target(data)
         if len(y) < FEWEST_SAMPLES or not np.ptp(y):
-            raise InputError(
-                f"Column {self.target!r} must vary over at least {FEWEST_SAMPLES} rows, one a sample."
-            )
+            raise InputError(f"Column {self.target!r} must vary over at least {FEWEST_SAMPLES} rows, one a sample.")
         ignore, categorical = (
             [names] if isinstance(names, str) else names for names in (self.ignore, self.categorical)
         )
@@ -96,9 +94,7 @@ class GeneExpression(Scenario):
 
         assert self.matrix
         lasso = LassoLarsCV(cv=min(5, len(train))).fit(self.matrix(train), self._target(train))
-        return Baseline(
-            "lasso", pd.Series({"rmse": scores.rmse(self._target(test), lasso.predict(self.matrix(test)))})
-        )
+        return Baseline("lasso", pd.Series({"rmse": scores.rmse(self._target(test), lasso.predict(self.matrix(test)))}))
 
     def identified(self, draws: Sites) -> Sites:
         """Each local scale trades off against the global one, and only their product reaches the data."""
@@ -106,9 +102,7 @@ class GeneExpression(Scenario):
 
     def review(self, posterior: Posterior) -> Diagnostics:
         unused = self.matrix.unused if self.matrix else {}
-        return Diagnostics(
-            notes=tuple(f"Column {name!r} was left out: {why}." for name, why in unused.items())
-        )
+        return Diagnostics(notes=tuple(f"Column {name!r} was left out: {why}." for name, why in unused.items()))
 
     def default_method(self) -> Method:
         return self.adapt(Gibbs())

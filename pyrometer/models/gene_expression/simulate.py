@@ -5,12 +5,7 @@ import pandas as pd
 
 
 def expression(
-    seed: int = 0,
-    samples: int = 100,
-    genes: int = 5000,
-    active: int = 5,
-    block: int = 50,
-    correlation: float = 0.6,
+    seed: int = 0, samples: int = 100, genes: int = 5000, active: int = 5, block: int = 50, correlation: float = 0.6
 ) -> tuple[pd.DataFrame, pd.Series]:
     """A table with the genes and the trait `y`, whose noise has sd 1, and each gene's true coefficient."""
     random = np.random.default_rng(seed)

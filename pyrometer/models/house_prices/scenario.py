@@ -112,9 +112,7 @@ class HousePrices(Regression):
         """With ν degrees of freedom, log sigma has variance 1 / 2ν, and a t has scale² ν / (ν − 2)."""
         log_sigma, sd = self.belief(posterior).scales["sigma"]
         freedom = max(0.5 / max(sd**2, 1e-12), 3)
-        return LogPrice(
-            centre, np.sqrt(np.exp(2 * log_sigma - 2 * sd**2) + doubt**2 * (1 - 2 / freedom)), freedom
-        )
+        return LogPrice(centre, np.sqrt(np.exp(2 * log_sigma - 2 * sd**2) + doubt**2 * (1 - 2 / freedom)), freedom)
 
 
 def _exp(log: np.ndarray) -> np.ndarray:

@@ -40,11 +40,7 @@ class Ids:
         """These ids with the newcomers among `cells` added, and each cell's place."""
         codes, names = self._read(cells)
         new = sorted({name for name in names[:-1] if name not in self.places})
-        ids = (
-            Ids(self.names + new, np.append(self.activity, [self.idle] * len(new)), self.idle)
-            if new
-            else self
-        )
+        ids = Ids(self.names + new, np.append(self.activity, [self.idle] * len(new)), self.idle) if new else self
         return ids, np.array([ids.places[name] for name in names[:-1]])[codes]
 
     @cached_property
@@ -73,11 +69,7 @@ class Catalogue:
         return cls(users, items, seen.indptr.astype(np.int64), seen.indices.astype(np.int32))
 
     def seen(self, user: int) -> np.ndarray:
-        return (
-            self.rated[self.starts[user] : self.starts[user + 1]]
-            if user < len(self.users)
-            else self.rated[:0]
-        )
+        return self.rated[self.starts[user] : self.starts[user + 1]] if user < len(self.users) else self.rated[:0]
 
     def pairs(self) -> tuple[np.ndarray, np.ndarray]:
         """The user and the item of every rating."""

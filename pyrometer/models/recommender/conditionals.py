@@ -72,9 +72,7 @@ class FactorChains(Conditionals):
 
     def _sweep(self, state: Record) -> None:
         normals = Normals(self.by_user, state["item_traits"])
-        state["user_traits"] = normals.draw(
-            *self._prior("user", state), state["steadiness"] / state["noise"] ** 2
-        )
+        state["user_traits"] = normals.draw(*self._prior("user", state), state["steadiness"] / state["noise"] ** 2)
         misfit = (self.squares + normals.misfit(state["user_traits"])).clamp(min=1e-6 * self.squares)
         state["steadiness"] = Gamma(
             STEADINESS + self.counts / 2, STEADINESS + misfit / (2 * state["noise"] ** 2)

@@ -26,7 +26,5 @@ def review_factors(traits: Traits, catalogue: Catalogue) -> Diagnostics:
         "data support no more, and a lower rank would be faster. Under a guide, see whether gibbs keeps more."
     )
     return Diagnostics(
-        notes=(note,) if active < rank else (),
-        figures={"active_factors": active},
-        traces={"factor_sd": strengths},
+        notes=(note,) if active < rank else (), figures={"active_factors": active}, traces={"factor_sd": strengths}
     )

@@ -15,9 +15,7 @@ def read_ratings(source: Any, names: list[str]) -> pd.DataFrame:
 
     `names` are given to the user, item and rating of a file with no header.
     """
-    suffixes = (
-        {suffix.lower() for suffix in Path(source).suffixes} if isinstance(source, str | PathLike) else set()
-    )
+    suffixes = {suffix.lower() for suffix in Path(source).suffixes} if isinstance(source, str | PathLike) else set()
     if not suffixes & {".dat", ".data", ".base", ".test"} or suffixes & {".csv", ".tsv", ".parquet", ".xlsx"}:
         return read_table(source)
     layout = [*names, "time"]
@@ -32,7 +30,5 @@ def read_ratings(source: Any, names: list[str]) -> pd.DataFrame:
         raise InputError(f"Cannot read {source}: {getattr(error, 'strerror', None) or error}") from None
     fields = table.iloc[:, ::step]
     if not 2 <= fields.shape[1] <= len(layout) or (step == 2 and table.iloc[:, 1::2].notna().any(axis=None)):
-        raise InputError(
-            f"{source} is not laid out as {(separator * step).join(layout)!r}. Name a table .csv."
-        )
+        raise InputError(f"{source} is not laid out as {(separator * step).join(layout)!r}. Name a table .csv.")
     return fields.set_axis(layout[: fields.shape[1]], axis=1)

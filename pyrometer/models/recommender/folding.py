@@ -67,9 +67,7 @@ class _Turn:
     noisy: np.ndarray  # y + ε, as (draw, new rating)
 
     @classmethod
-    def of(
-        cls, side: int, traits: Pairs, scale: np.ndarray, past: Pairs, new: Pairs, noisy: np.ndarray
-    ) -> "_Turn":
+    def of(cls, side: int, traits: Pairs, scale: np.ndarray, past: Pairs, new: Pairs, noisy: np.ndarray) -> "_Turn":
         relevant = np.isin(past[side], new[side])
         (owners, owner), (others, other) = (
             np.unique(np.concatenate([past[each][relevant], new[each]]), return_inverse=True)
@@ -83,15 +81,10 @@ class _Turn:
         for draws in np.array_split(np.arange(count), min(count, 1 + count * len(self.owner) // BATCH)):
             start, given = self.start[draws], traits[1 - self.side][draws[:, None], self.others]
             surprise = np.zeros((len(draws), len(self.owner)))
-            surprise[:, new] = self.noisy[draws] - affinity(
-                start[:, self.owner[new]], given[:, self.other[new]]
-            )
+            surprise[:, new] = self.noisy[draws] - affinity(start[:, self.owner[new]], given[:, self.other[new]])
             given[..., 0] = 0  # the surprises are already net of the other side's bias
             shift = np.arange(len(draws))[:, None]
-            owner, other = (
-                _flat(self.owner + shift * len(self.owners)),
-                _flat(self.other + shift * len(self.others)),
-            )
+            owner, other = (_flat(self.owner + shift * len(self.owners)), _flat(self.other + shift * len(self.others)))
             ratings = Ratings.by(owner, len(draws) * len(self.owners), other, _flat(surprise))
             weight = _flat(precision[draws[:, None], self.owners if self.side == USER else self.others])
             weights = (None, weight) if self.side == USER else (weight, None)

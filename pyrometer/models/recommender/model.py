@@ -12,12 +12,7 @@ STEADINESS = 4.0  # shape and rate of a user's precision, relative to the common
 
 
 def factorisation(
-    user: Tensor,
-    item: Tensor,
-    user_activity: Tensor,
-    item_activity: Tensor,
-    rank: int,
-    rating: Tensor | None = None,
+    user: Tensor, item: Tensor, user_activity: Tensor, item_activity: Tensor, rank: int, rating: Tensor | None = None
 ) -> None:
     """`user` and `item` index each rating's entry in `user_activity` and `item_activity`."""
     one = user_activity.new_ones(())

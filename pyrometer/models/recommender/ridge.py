@@ -63,9 +63,7 @@ class Normals:
             total += own[place] * (2 * (row * point[place:]).sum(0) - row[0] * own[place])
         return total
 
-    def draw(
-        self, mean: Tensor, precision: Tensor, weight: Tensor | None = None, spread: float = 1
-    ) -> Tensor:
+    def draw(self, mean: Tensor, precision: Tensor, weight: Tensor | None = None, spread: float = 1) -> Tensor:
         """Each owner's traits under the prior N(mean, 1 / precision): a draw, or at `spread` 0 the mean.
 
         `weight` is each owner's precision. Without one, the equations are used up.

@@ -67,9 +67,7 @@ class Recommender(Scenario):
     bounds: tuple[float, float] = field(default=(0.0, 0.0), repr=False)
 
     def __post_init__(self) -> None:
-        if self.rank is not None and not (
-            isinstance(self.rank, int | np.integer) and 1 <= self.rank <= MOST_RANK
-        ):
+        if self.rank is not None and not (isinstance(self.rank, int | np.integer) and 1 <= self.rank <= MOST_RANK):
             raise InputError(f"rank must be a whole number from 1 to {MOST_RANK}, not {self.rank!r}.")
 
     @property
@@ -89,15 +87,9 @@ class Recommender(Scenario):
         columns = [self._column(data, role) for role in USUAL_NAMES]
         if len({cells.name for cells in columns}) < len(columns):
             raise InputError("user, item and target must name three different columns.")
-        (users, user), (items, item), rating = (
-            Ids.learn(columns[0]),
-            Ids.learn(columns[1]),
-            as_numbers(columns[2]),
-        )
+        (users, user), (items, item), rating = (Ids.learn(columns[0]), Ids.learn(columns[1]), as_numbers(columns[2]))
         if not np.ptp(rating):
-            raise InputError(
-                f"Every rating in {columns[2].name!r} is {rating[0]:g}. Add ratings that differ."
-            )
+            raise InputError(f"Every rating in {columns[2].name!r} is {rating[0]:g}. Add ratings that differ.")
         centre, scale, rank = float(rating.mean()), float(rating.std()), int(self.rank or RANK)
         learned = replace(
             self,
@@ -132,8 +124,7 @@ class Recommender(Scenario):
         rating = self._ratings(data)
         standard = (rating - self.centre) / self.scale
         total = sum(
-            scores.elpd(p.log_density(standard[at])) * len(rating[at])
-            for at, p in self._batches(posterior, data)
+            scores.elpd(p.log_density(standard[at])) * len(rating[at]) for at, p in self._batches(posterior, data)
         )
         elpd = total / len(rating) - np.log(self.scale)
         return pd.Series(point_scores(rating, self.predict(posterior, data, 0.9)) | {"elpd": elpd})
@@ -151,9 +142,7 @@ class Recommender(Scenario):
             (len(self.known.users), len(self.known.items)),
         )
         with torch.random.fork_rng([]):
-            predicted = least_squares(
-                self._places(train), standard, self._places(test), sizes, self.rank or RANK
-            )
+            predicted = least_squares(self._places(train), standard, self._places(test), sizes, self.rank or RANK)
         rmse = scores.rmse(self._ratings(test), np.clip(self.centre + self.scale * predicted, *self.bounds))
         return Baseline("least squares", pd.Series({"rmse": rmse}))
 
@@ -177,19 +166,13 @@ class Recommender(Scenario):
         if not isinstance(method, SVI) or method.init or method.init_scale or traits < MANY_TRAITS:
             return method
         init = {f"{side}_scale": torch.tensor(0.3) for side in SIDES}
-        return replace(
-            method, init=init, init_scale=0.2, particles=method.particles or 1, steps=method.steps or 1500
-        )
+        return replace(method, init=init, init_scale=0.2, particles=method.particles or 1, steps=method.steps or 1500)
 
     def conditionals(self, problem: Problem, context: Context) -> FactorChains | None:
         if not set(self.priors or ()) <= set(SHARED):
             return None
         user, item, user_activity, item_activity, rank, rating = problem.to(context.device).args
-        sites = (
-            poutine.trace(problem.model)
-            .get_trace(user[:1], item[:1], user_activity, item_activity, rank)
-            .nodes
-        )
+        sites = poutine.trace(problem.model).get_trace(user[:1], item[:1], user_activity, item_activity, rank).nodes
         families = {name: sites[name]["fn"] for name in SHARED}
         priors = {name: fn.base_dist if isinstance(fn, Independent) else fn for name, fn in families.items()}
         if any(prior.event_shape for prior in priors.values()):
@@ -208,27 +191,21 @@ class Recommender(Scenario):
         )
         bounds = min(self.bounds[0], float(rating.min())), max(self.bounds[1], float(rating.max()))
         scenario = replace(self, catalogue=catalogue, bounds=bounds)
-        return replace(
-            fit, posterior=posterior, scenario=scenario, problem=None, seconds=perf_counter() - began
-        )
+        return replace(fit, posterior=posterior, scenario=scenario, problem=None, seconds=perf_counter() - began)
 
     def _column(self, data: pd.DataFrame, role: str) -> pd.Series:
         name = getattr(self, role)
         if name is None:
             name = next((usual for usual in USUAL_NAMES[role] if has_column(data, usual)), None)
         if name is None:
-            raise InputError(
-                f"Which column is the {role}? Give {role}= as one of {', '.join(map(str, data.columns))}."
-            )
+            raise InputError(f"Which column is the {role}? Give {role}= as one of {', '.join(map(str, data.columns))}.")
         return column(data, name)
 
     def _ratings(self, data: pd.DataFrame) -> np.ndarray:
         return as_numbers(self._column(data, "target"))
 
     def _places(self, data: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
-        return self.known.users.find(self._column(data, "user")), self.known.items.find(
-            self._column(data, "item")
-        )
+        return self.known.users.find(self._column(data, "user")), self.known.items.find(self._column(data, "item"))
 
     def _batches(self, posterior: Posterior, data: pd.DataFrame) -> Iterator[tuple[slice, Gaussians]]:
         user, item = self._places(data)

@@ -25,9 +25,7 @@ class Side:
 
     def newcomers(self, ids: Ids, noise: np.ndarray) -> np.ndarray:
         """Traits from the learned prior, given standard normals as (draw, id, trait)."""
-        return ((self.mean + self.slope * ids.idle)[:, None] + self.scale[:, None] * noise).astype(
-            self.traits.dtype
-        )
+        return ((self.mean + self.slope * ids.idle)[:, None] + self.scale[:, None] * noise).astype(self.traits.dtype)
 
     def at(self, ids: Ids, places: np.ndarray, noise: np.ndarray) -> np.ndarray:
         """The traits at `places`, where one past the end is a newcomer."""
@@ -100,7 +98,6 @@ def _arranged(posterior: Posterior) -> Traits:
         return np.ascontiguousarray(posterior.pooled(name, MOST_DRAWS), np.float32)
 
     user, item = (
-        Side(*(site(f"{side}_{part}") for part in ("traits", "mean", "slope", "scale")))
-        for side in ("user", "item")
+        Side(*(site(f"{side}_{part}") for part in ("traits", "mean", "slope", "scale"))) for side in ("user", "item")
     )
     return Traits(user, item, site("noise").reshape(-1, 1), site("steadiness"))

@@ -17,9 +17,7 @@ from pyrometer.models.regression.model import Design, Levels
 
 def design(prior: Prior, rows: Encoded) -> Design:
     layout, evidence = prior.layout, prior.evidence
-    basis = sparse.hstack(
-        [sparse.csr_array((len(rows), 0)), *(each.basis(rows) for each in layout.curves)], "csr"
-    )
+    basis = sparse.hstack([sparse.csr_array((len(rows), 0)), *(each.basis(rows) for each in layout.curves)], "csr")
     loadings = block_diag(np.zeros((0, 0)), *(curve.loadings for curve in layout.curves))
     used = np.flatnonzero(basis.sum(0))  # much of a surface has no rows near it
     roughness = [evidence.scales[curve.name] for curve in layout.curves for _ in range(curve.size)]

@@ -8,14 +8,10 @@ from pyrometer.data.encoder import UNSEEN
 from pyrometer.models.regression.scenario import PILOT_ROWS, Regression
 
 
-def plain_matrices(
-    scenario: Regression, train: Data, test: Data
-) -> list[tuple[sparse.csr_array, np.ndarray]]:
+def plain_matrices(scenario: Regression, train: Data, test: Data) -> list[tuple[sparse.csr_array, np.ndarray]]:
     """Features and targets, of the training rows (a sample, if there are very many) and of the test rows."""
     scenario = scenario if scenario.learned else scenario.encode(train).scenario  # type: ignore[assignment]
-    return [
-        (_matrix(scenario, data), scenario.observed(data)) for data in (sample(train, 10 * PILOT_ROWS), test)
-    ]
+    return [(_matrix(scenario, data), scenario.observed(data)) for data in (sample(train, 10 * PILOT_ROWS), test)]
 
 
 def _matrix(scenario: Regression, data: Data) -> sparse.csr_array:

@@ -57,10 +57,7 @@ class Belief(Posterior):
             apart[effect.site] = np.stack([level_mean, np.sqrt(variance)])
             # Batches that meet the same levels again seem to pin down the weight that those levels vary
             # about, which can be known no better than their average.
-            shared, scale = (
-                0 if effect.slope_on is None else 1 + effect.slope_on,
-                evidence.scales[effect.name],
-            )
+            shared, scale = (0 if effect.slope_on is None else 1 + effect.slope_on, evidence.scales[effect.name])
             floor = scale**2 / max((1 - variance / scale**2).sum(), 1)
             covariance[shared, shared] = max(covariance[shared, shared], floor)
         newcomers = {each.site: (0.0, _typical(each, scales, evidence.scales)) for each in layout.effects}
@@ -76,9 +73,7 @@ class Belief(Posterior):
     @classmethod
     def _summarise(cls, posterior: Posterior, layout: Layout, fixed: dict[str, float]) -> Belief:
         joint, sites = layout.joint(), posterior.draws()
-        weights = np.hstack(
-            [posterior.pooled(site).reshape(-1, size) for site, size in joint.items()], dtype=float
-        )
+        weights = np.hstack([posterior.pooled(site).reshape(-1, size) for site, size in joint.items()], dtype=float)
         covariance = np.atleast_2d(np.cov(weights, rowvar=False, bias=True))
         apart = {site: np.stack(posterior.moments(site)) for site in layout.sizes if site not in joint}
         names = ["sigma", *(f"{effect.name}.scale" for effect in layout.effects)]
@@ -88,10 +83,7 @@ class Belief(Posterior):
         for effect in layout.effects:
             centre, variance = 0.0, _typical(effect, scales, fixed) ** 2
             if f"{effect.name}.centres" in sites:  # a newcomer's segment is unknown too
-                shares, centres = (
-                    posterior.pooled("segment_shares"),
-                    posterior.pooled(f"{effect.name}.centres"),
-                )
+                shares, centres = (posterior.pooled("segment_shares"), posterior.pooled(f"{effect.name}.centres"))
                 centre = float(np.average(centres, weights=shares))
                 variance += np.average(np.square(centres - centre), weights=shares)
             newcomers[effect.site] = centre, float(np.sqrt(variance))
@@ -112,12 +104,8 @@ class Belief(Posterior):
         weights = random.multivariate_normal(self.mean, self.covariance, count, method="cholesky")
         sites = {site: weights[:, part] for site, part in slices(self.joint).items()}
         sites["intercept"] = weights[:, 0]
-        sites |= {
-            f"{name}.slope": sites["beta"][:, j] / sd for j, (name, sd) in enumerate(self.spreads.items())
-        }
-        sites |= {
-            site: random.normal(mean, sd, (count, len(mean))) for site, (mean, sd) in self.apart.items()
-        }
+        sites |= {f"{name}.slope": sites["beta"][:, j] / sd for j, (name, sd) in enumerate(self.spreads.items())}
+        sites |= {site: random.normal(mean, sd, (count, len(mean))) for site, (mean, sd) in self.apart.items()}
         sites |= {site: random.lognormal(*log, count) for site, log in self.scales.items()}
         return {site: values[None] for site, values in sites.items()}
 

@@ -17,9 +17,7 @@ from pyrometer.models.regression.layout import Layout, slices
 from pyrometer.models.regression.model import INTERCEPT_SD, LEVEL_SCALE, LOG_SCALE_SD
 
 CURVE_SCALE = 0.05  # the prior median, in units, of a curve's sd about its straight line
-Given = Mapping[
-    str, tuple[np.ndarray, np.ndarray]
-]  # the user's priors by site: mean and sd (of a scale's log)
+Given = Mapping[str, tuple[np.ndarray, np.ndarray]]  # the user's priors by site: mean and sd (of a scale's log)
 
 
 @stored("evidence")
@@ -50,12 +48,7 @@ class Evidence:
         scales |= {effect.name: LEVEL_SCALE * layout.unit for effect in layout.effects}
         scales |= like.scales if like else {}
         return cls(
-            joint,
-            np.zeros(size),
-            np.zeros((size, size)),
-            apart,
-            scales,
-            like.noise if like else layout.unit / 2,
+            joint, np.zeros(size), np.zeros((size, size)), apart, scales, like.noise if like else layout.unit / 2
         )
 
     def weighted(self, weight: float) -> Evidence:
@@ -63,9 +56,7 @@ class Evidence:
         if weight == 1:
             return self
         apart = {site: weight * each for site, each in self.apart.items()}
-        return replace(
-            self, information=weight * self.information, curvature=weight * self.curvature, apart=apart
-        )
+        return replace(self, information=weight * self.information, curvature=weight * self.curvature, apart=apart)
 
     def grown(self, layout: Layout, given: Given) -> Evidence:
         """With room for the layout's new levels. A category that has grown too large moves apart."""
@@ -81,9 +72,7 @@ class Evidence:
             mean, covariance = prior.posterior()
             for site in leaving:
                 own = np.diag(curvature)[old[site]]
-                apart[site] = np.stack(
-                    [(own + precision[old[site]]) * mean[old[site]] - pull[old[site]], own]
-                )
+                apart[site] = np.stack([(own + precision[old[site]]) * mean[old[site]] - pull[old[site]], own])
             marginal = np.zeros_like(curvature)
             marginal[np.ix_(source, source)] = invert(covariance[np.ix_(source, source)])
             information, curvature = marginal @ mean - pull, marginal - np.diag(precision)
@@ -91,10 +80,7 @@ class Evidence:
         padded = replace(self, joint=joint, information=np.zeros(size), curvature=np.zeros((size, size)))
         padded.information[target] = information[source]
         padded.curvature[np.ix_(target, target)] = curvature[np.ix_(source, source)]
-        apart = {
-            site: np.pad(each, [(0, 0), (0, layout.sizes[site] - each.shape[1])])
-            for site, each in apart.items()
-        }
+        apart = {site: np.pad(each, [(0, 0), (0, layout.sizes[site] - each.shape[1])]) for site, each in apart.items()}
         return replace(padded, apart=apart)
 
 
@@ -131,9 +117,7 @@ class Prior:
         covariance = invert(self.evidence.curvature + np.diag(precision))
         return covariance @ (self.evidence.information + pull), covariance
 
-    def posterior_apart(
-        self, site: str, levels: np.ndarray | slice = slice(None)
-    ) -> tuple[np.ndarray, np.ndarray]:
+    def posterior_apart(self, site: str, levels: np.ndarray | slice = slice(None)) -> tuple[np.ndarray, np.ndarray]:
         """The mean and variance of some levels of a site kept apart."""
         information, curvature = self.evidence.apart[site]
         precision, pull = self.site(site, len(curvature))
@@ -173,9 +157,7 @@ def tuned(layout: Layout, evidence: Evidence, given: Given, steps: int = 20) -> 
     """`evidence` with each scale moved towards its posterior mode, until it is within a tenth of its sd."""
     for _ in range(steps):
         moves = list(Prior(layout, evidence, given).scale_steps())
-        scales = {
-            name: float(evidence.scales[name] * np.exp(np.clip(step, -1, 1))) for name, step, _ in moves
-        }
+        scales = {name: float(evidence.scales[name] * np.exp(np.clip(step, -1, 1))) for name, step, _ in moves}
         evidence = replace(evidence, scales=evidence.scales | scales)
         if all(abs(step) < 0.1 * sd for _, step, sd in moves):
             break

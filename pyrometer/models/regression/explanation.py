@@ -39,9 +39,7 @@ def effect_curves(belief: Belief, layout: Layout, level: float) -> dict[str, pd.
         rows, labels = encoder.blank(len(points[0])), []
         for axis, values in zip(axes, points, strict=True):
             (rows.codes if axis.categorical else rows.numbers)[:, axis.column] = values
-            labels.append(
-                (encoder.categories if axis.categorical else encoder.numbers)[axis.column].original(values)
-            )
+            labels.append((encoder.categories if axis.categorical else encoder.numbers)[axis.column].original(values))
         index = labels[0] if len(labels) == 1 else pd.MultiIndex.from_arrays(labels)
         tables[name] = _table(_moments(belief, layout, rows, {name: terms[name]})[:, 0], index, level)
     for effect in layout.effects:

@@ -94,7 +94,5 @@ def predictor(design: Design, weights: Weights) -> Tensor:
         total = total + pyro.subsample(design.basis, event_dim=1) @ weights.heights
     for name, levels in design.levels.items():
         effect = weights.effects[name][pyro.subsample(levels.level, event_dim=0)]
-        total = total + (
-            effect if levels.value is None else effect * pyro.subsample(levels.value, event_dim=0)
-        )
+        total = total + (effect if levels.value is None else effect * pyro.subsample(levels.value, event_dim=0))
     return total

@@ -22,12 +22,7 @@ _SWEEPS = 3  # of backfitting, where several categories are kept apart
 
 
 def settle(
-    prior: Prior,
-    rows: Encoded,
-    y: np.ndarray,
-    family: Family,
-    start: np.ndarray | None = None,
-    rounds: int = 12,
+    prior: Prior, rows: Encoded, y: np.ndarray, family: Family, start: np.ndarray | None = None, rounds: int = 12
 ) -> tuple[Evidence, np.ndarray]:
     """`absorb` the rows and tune the scales in turn, until neither the scales nor the noise moves by 5%.
 
@@ -40,10 +35,7 @@ def settle(
         ratios = [evidence.scales[effect.name] / past.scales[effect.name] for effect in prior.layout.effects]
         if np.abs(np.log([evidence.noise / past.noise, *ratios])).max() < 0.05:
             break
-        prior, start = (
-            replace(prior, evidence=replace(past, scales=evidence.scales, noise=evidence.noise)),
-            fitted,
-        )
+        prior, start = (replace(prior, evidence=replace(past, scales=evidence.scales, noise=evidence.noise)), fitted)
     return evidence, fitted
 
 
@@ -61,9 +53,7 @@ def absorb(
     inverse = invert(curvature)
     if start is not None:  # one step of reweighted least squares from there
         slope, _ = family.derivatives(y, start, batch.variance(weight, curvature), noise)
-        theta, u = map(
-            np.add, (theta, u), batch.step(theta, u, slope + weight * (start - fitted), weight, inverse)[:2]
-        )
+        theta, u = map(np.add, (theta, u), batch.step(theta, u, slope + weight * (start - fitted), weight, inverse)[:2])
         fitted = batch.predictor(theta, u)
     for count in range(MOST_STEPS):
         if count < _FREE_STEPS:
@@ -141,9 +131,7 @@ class _Batch:
         curvature = self.precision.copy()
         if self.blocks:
             blocks = [sparse.diags_array(root) @ block for block in self.blocks]
-            priors, totals = (
-                np.split(each[:, None], self.ends) for each in (self.u_precision, self.diagonal(weight))
-            )
+            priors, totals = (np.split(each[:, None], self.ends) for each in (self.u_precision, self.diagonal(weight)))
             fits = [np.zeros((block.shape[1], left.shape[1])) for block in blocks]
             for _ in range(_SWEEPS if len(blocks) > 1 else 1):
                 for block, fit, own, total in zip(blocks, fits, priors, totals, strict=True):
@@ -183,17 +171,13 @@ class _Batch:
         joint = len(curvature) - (invert(curvature) * self.precision).sum()
         return float(joint + (1 - self.u_precision / self.diagonal(weight)).sum())
 
-    def evidence(
-        self, theta: np.ndarray, u: np.ndarray, weight: np.ndarray, curvature: np.ndarray
-    ) -> Evidence:
+    def evidence(self, theta: np.ndarray, u: np.ndarray, weight: np.ndarray, curvature: np.ndarray) -> Evidence:
         """The evidence that, with the prior, has this mode and curvature."""
         past, (precision, pull) = self.prior.evidence, self.prior.joint()
         diagonal = self.diagonal(weight)
         added = np.stack([diagonal * u - self.u_precision * self.u, diagonal - self.u_precision])
         apart = {site: each.copy() for site, each in past.apart.items()}
-        for (site, levels), part in zip(
-            self.touched.items(), np.split(added, self.ends, axis=1), strict=False
-        ):
+        for (site, levels), part in zip(self.touched.items(), np.split(added, self.ends, axis=1), strict=False):
             apart[site][:, levels] += part
         return replace(
             past, information=curvature @ theta - pull, curvature=curvature - np.diag(precision), apart=apart

@@ -44,12 +44,8 @@ def review_gaussian(prior: Prior) -> Diagnostics:
     """Whether there are rows enough for a Gaussian to stand for the posterior, and one holds every weight."""
     evidence, (precision, _) = prior.evidence, prior.joint()
     freedom = 1 - precision * np.diag(prior.posterior()[1])
-    pooled = {
-        effect.site for effect in prior.layout.effects if effect.sampled
-    }  # their prior keeps them normal
-    used = float(
-        sum(freedom[part].sum() for site, part in slices(evidence.joint).items() if site not in pooled)
-    )
+    pooled = {effect.site for effect in prior.layout.effects if effect.sampled}  # their prior keeps them normal
+    used = float(sum(freedom[part].sum() for site, part in slices(evidence.joint).items() if site not in pooled))
     note = "This is a Gaussian posterior built batch by batch. It was not checked against a sampler."
     return (
         Diagnostics(notes=(note,), figures={"effective_weights": used})

@@ -58,10 +58,7 @@ class _Search:
     def __init__(self, encoder: Encoder, rows: Encoded, numbers: list[int], resolution: Resolution) -> None:
         self.rows, self.resolution = rows, resolution
         coarse = resolution is RESOLUTIONS[0]
-        axes = {
-            encoder.numbers[j].name: Axis.at_quantiles(rows, j, resolution.knots, tails=coarse)
-            for j in numbers
-        }
+        axes = {encoder.numbers[j].name: Axis.at_quantiles(rows, j, resolution.knots, tails=coarse) for j in numbers}
         for j, category in enumerate(encoder.categories):
             if coarse and len(category.levels) <= _MOST_LEVELS:
                 axes[category.name] = Axis(j, np.arange(len(category.levels)), categorical=True)
@@ -75,9 +72,7 @@ class _Search:
         self.curves: dict[str, Curve] = {}
 
     def best(self, slope: np.ndarray, weight: np.ndarray, taken: set[str]) -> list[Curve]:
-        scores = {
-            name: self._screen(*pair, slope, weight) for name, pair in self.pairs.items() if name not in taken
-        }
+        scores = {name: self._screen(*pair, slope, weight) for name, pair in self.pairs.items() if name not in taken}
         best = sorted(scores, key=scores.__getitem__, reverse=True)[: self.resolution.tried]
         for name in set(best) - set(self.curves):
             axes = tuple(self.axes[each] for each in self.pairs[name])
@@ -92,9 +87,7 @@ class _Search:
 def _fit(curve: Curve, rows: Encoded, slope: np.ndarray, weight: np.ndarray) -> tuple[float, np.ndarray]:
     """The gain in log marginal likelihood from adding `curve`, and its value at each row."""
     basis = curve.basis(rows)
-    curvature, rotation = np.linalg.eigh(
-        curve.loadings.T @ (basis.T @ (basis * weight[:, None]) @ curve.loadings)
-    )
+    curvature, rotation = np.linalg.eigh(curve.loadings.T @ (basis.T @ (basis * weight[:, None]) @ curve.loadings))
     shapes = curve.loadings @ rotation
     gain, weights = _evidence(shapes.T @ (basis.T @ slope), curvature.clip(0))
     return gain, basis @ (shapes @ weights)

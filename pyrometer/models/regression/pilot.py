@@ -26,9 +26,7 @@ def smooth_curves(encoder: Encoder, rows: Encoded) -> tuple[Curve, ...]:
     if count < 3:
         return ()
     axes = {number.name: Axis.at_quantiles(rows, j, count) for j, number in enumerate(encoder.numbers)}
-    curves = [
-        Curve.over(name, (axis,), rows, REACH, count) for name, axis in axes.items() if len(axis.knots) > 2
-    ]
+    curves = [Curve.over(name, (axis,), rows, REACH, count) for name, axis in axes.items() if len(axis.knots) > 2]
     return tuple(curve for curve in curves if curve.size)
 
 
@@ -44,9 +42,7 @@ def level_effects(encoder: Encoder, groups: Sequence[str], slopes: Sequence[str]
     return tuple(effects)
 
 
-def fit_pilot(
-    layout: Layout, rows: Encoded, y: np.ndarray, family: Family, pairs: int
-) -> tuple[Layout, Evidence]:
+def fit_pilot(layout: Layout, rows: Encoded, y: np.ndarray, family: Family, pairs: int) -> tuple[Layout, Evidence]:
     """The layout with up to `pairs` surfaces added, and the rows' evidence at tuned scales."""
     evidence, fitted = settle(Prior(layout, Evidence.none(layout)), rows, y, family)
     if not pairs:

@@ -110,9 +110,7 @@ class Regression(Scenario):
         if self.time:
             train, test = split_by_time(table, self.time, share)
         else:
-            train, test = split_at_random(
-                table, share, seed, None if self.family.noisy else self.observed(table)
-            )
+            train, test = split_at_random(table, share, seed, None if self.family.noisy else self.observed(table))
         return (data.take(train.index), data.take(test.index)) if isinstance(data, Batches) else (train, test)
 
     def encode(self, data: Data) -> Problem:
@@ -121,13 +119,9 @@ class Regression(Scenario):
         rows, y = encoder.encode(table), self.observed(table)
         smooth = self.terms == "smooth"
         curves = pilot.smooth_curves(encoder, rows) if smooth else ()
-        layout = Layout(
-            encoder, curves, pilot.level_effects(encoder, groups, slopes), *self.centre_and_unit(y)
-        )
+        layout = Layout(encoder, curves, pilot.level_effects(encoder, groups, slopes), *self.centre_and_unit(y))
         learned = pilot.fit_pilot(layout, rows, y, self.family, self.pairs if curves else 0)
-        scenario = replace(
-            self, learned=learned, notes=pilot.notes(encoder, rows), long=len(data) > len(table)
-        )
+        scenario = replace(self, learned=learned, notes=pilot.notes(encoder, rows), long=len(data) > len(table))
         if not scenario.long:
             return scenario._problem(table)
         if self.priors:  # refuse a prior that fits no site before the long pass
@@ -145,13 +139,9 @@ class Regression(Scenario):
 
     def identified(self, draws: Sites) -> Sites:
         """Slopes and effects under their columns' names, in place of the sites that they are made from."""
-        named = {
-            site: values for site, values in draws.items() if site != "beta" and not site.endswith(".raw")
-        }
+        named = {site: values for site, values in draws.items() if site != "beta" and not site.endswith(".raw")}
         count = len(self.layout.spreads)
-        gaps = {
-            f"{self.layout.encoder.numbers[j].name}.empty": count + i for i, j in enumerate(self.layout.gaps)
-        }
+        gaps = {f"{self.layout.encoder.numbers[j].name}.empty": count + i for i, j in enumerate(self.layout.gaps)}
         return named | {name: draws["beta"][..., position] for name, position in gaps.items()}
 
     def review(self, posterior: Posterior) -> Diagnostics:
@@ -163,16 +153,12 @@ class Regression(Scenario):
         scenario = self._absorb(kept, data)
         outcome = scenario.filtered()
         diagnostics = outcome.diagnostics + scenario.review(outcome.posterior)
-        return type(fit)(
-            outcome.posterior, diagnostics, Online(), scenario, None, context, perf_counter() - began
-        )
+        return type(fit)(outcome.posterior, diagnostics, Online(), scenario, None, context, perf_counter() - began)
 
     def filtered(self) -> Outcome:
         """The Gaussian posterior of all the rows seen so far."""
         given = arguments.matched(self.priors, self.layout)
-        prior = Prior(
-            self.layout, tuned(self.layout, self.evidence, given) if given else self.evidence, given
-        )
+        prior = Prior(self.layout, tuned(self.layout, self.evidence, given) if given else self.evidence, given)
         return Outcome(Belief.from_evidence(prior, self.family.noisy), review_gaussian(prior))
 
     def explain(self, posterior: Posterior, data: Data, level: float) -> pd.DataFrame:
@@ -200,9 +186,7 @@ class Regression(Scenario):
         return indexes[0].append(indexes[1:]) if indexes[1:] else indexes[0], mean, sd
 
     def observed(self, data: Data) -> np.ndarray:
-        return self.response(
-            column(data.load(self.target) if isinstance(data, Batches) else data, self.target)
-        )
+        return self.response(column(data.load(self.target) if isinstance(data, Batches) else data, self.target))
 
     def outcomes(self, data: Data) -> np.ndarray:
         """Each row's target, in the units of `predict`."""
@@ -215,9 +199,7 @@ class Regression(Scenario):
         except InputError as error:
             raise InputError(f"Name the column to predict with target=. {error}") from None
         if len(table) < FEWEST_ROWS:
-            raise InputError(
-                f"A regression needs at least {FEWEST_ROWS} rows, and the table has {len(table)}."
-            )
+            raise InputError(f"A regression needs at least {FEWEST_ROWS} rows, and the table has {len(table)}.")
         categorical, ignore = [*self.categorical, *self.groups], [target, *self.ignore]
         if self.time and loose(self.time) not in map(loose, categorical):
             ignore.append(self.time)
@@ -228,8 +210,7 @@ class Regression(Scenario):
                 "Ignore some, or use gene_expression, which is made for wide tables."
             )
         groups, slopes = (
-            [str(find_column(table, name)) for name in dict.fromkeys(each)]
-            for each in (self.groups, self.slopes)
+            [str(find_column(table, name)) for name in dict.fromkeys(each)] for each in (self.groups, self.slopes)
         )
         if slopes and not groups:
             raise InputError("slopes differ from group to group, so name the groups' column with groups=.")

@@ -10,9 +10,7 @@ from torch import Tensor
 def one_rate(customers: Tensor, retained: Tensor | None = None) -> None:
     rate = sample_rate(customers)
     with pyro.plate("cohorts", len(customers), device=customers.device) as i:
-        pyro.sample(
-            "retained", dist.Binomial(customers[i], rate), obs=None if retained is None else retained[i]
-        )
+        pyro.sample("retained", dist.Binomial(customers[i], rate), obs=None if retained is None else retained[i])
 
 
 def cohorts(customers: Tensor, retained: Tensor | None = None) -> None:

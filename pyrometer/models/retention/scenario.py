@@ -77,9 +77,7 @@ class Retention(Scenario):
             mean = rates.mean()
             bounds = np.quantile(rates, [0.5 - level / 2, 0.5 + level / 2])
             lines.append([mean, np.sqrt(mean * (1 - mean)), rates.std(), *bounds])
-        return pd.DataFrame(
-            np.array(lines)[inverse], data.index, ["mean", "sd", "epistemic_sd", "lower", "upper"]
-        )
+        return pd.DataFrame(np.array(lines)[inverse], data.index, ["mean", "sd", "epistemic_sd", "lower", "upper"])
 
     def chance_above(self, posterior: Posterior, threshold: float, cohort: object = None) -> float:
         """The probability that the overall rate, or one cohort's, is above `threshold`."""
@@ -119,9 +117,7 @@ class Retention(Scenario):
         totals = np.stack([np.bincount(codes, each, size) for each in self._counts(data)])
         totals[:, : self.totals.shape[1]] += self.totals
         scenario = replace(self, known=known, totals=totals)
-        return Problem.of(
-            scenario, data, cohorts if scenario._pooled else one_rate, *map(torch.tensor, totals)
-        )
+        return Problem.of(scenario, data, cohorts if scenario._pooled else one_rate, *map(torch.tensor, totals))
 
     def _codes(self, data: pd.DataFrame) -> np.ndarray:
         return self.known.read(data) if self.known else np.zeros(len(data), int)
@@ -133,21 +129,12 @@ class Retention(Scenario):
             try:
                 return np.stack([np.ones(len(data)), as_yes_no(stayed)])
             except InputError as error:
-                raise InputError(
-                    f"{error} If these are counts, name the column of totals with trials=."
-                ) from None
+                raise InputError(f"{error} If these are counts, name the column of totals with trials=.") from None
         both = column(data, self.trials or "customers"), stayed
         counts = np.stack([as_numbers(cells) for cells in both])
         for cells, count in zip(both, counts, strict=True):
-            refuse(
-                cells,
-                (count < 0) | (count % 1 > 0),
-                "which is not a count",
-                "Give a whole number, 0 or more.",
-            )
-        refuse(
-            stayed, counts[1] > counts[0], f"which is more than its {both[0].name!r}", "Are the two swapped?"
-        )
+            refuse(cells, (count < 0) | (count % 1 > 0), "which is not a count", "Give a whole number, 0 or more.")
+        refuse(stayed, counts[1] > counts[0], f"which is more than its {both[0].name!r}", "Are the two swapped?")
         return counts
 
     def _cases(self, data: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
@@ -165,9 +152,7 @@ class Retention(Scenario):
     def _rates(self, posterior: Posterior, code: int) -> np.ndarray:
         if not self._pooled:
             return posterior.pooled("rate", _DRAWS)
-        return np.random.default_rng(0).beta(
-            *(np.resize(each, _DRAWS) for each in self._betas(posterior, code))
-        )
+        return np.random.default_rng(0).beta(*(np.resize(each, _DRAWS) for each in self._betas(posterior, code)))
 
 
 def _checks(codes: np.ndarray, counts: np.ndarray, rates: Rates) -> tuple[np.ndarray, ...]:
@@ -188,6 +173,4 @@ def _checks(codes: np.ndarray, counts: np.ndarray, rates: Rates) -> tuple[np.nda
 def _scores(codes: np.ndarray, counts: np.ndarray, rates: Rates) -> pd.Series:
     share, log_chance, pit = _checks(codes, counts, rates)
     inside = float(np.mean(np.abs(pit - 0.5) <= 0.45))
-    return pd.Series(
-        {"elpd": log_chance.mean(), "rmse": scores.rmse(counts[1] / counts[0], share), "coverage": inside}
-    )
+    return pd.Series({"elpd": log_chance.mean(), "rmse": scores.rmse(counts[1] / counts[0], share), "coverage": inside})

@@ -201,10 +201,7 @@ class RemainingLife(Scenario):
         known = ~np.isnan(lives.observed)
         if not known.any():
             raise InputError("Every unit here is still running, so no life is known to score against.")
-        observed, (mean, _, _, lower, upper) = (
-            lives.observed[known],
-            forecast.summary(0.9, self._cap)[known].T,
-        )
+        observed, (mean, _, _, lower, upper) = (lives.observed[known], forecast.summary(0.9, self._cap)[known].T)
         elpd = scores.elpd(forecast.log_density(lives.bound, lives.failed))
         found = {"coverage": scores.coverage(observed, lower, upper), "elpd": elpd}
         return pd.Series(baseline.point_scores(observed, mean) | found)

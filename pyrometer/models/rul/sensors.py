@@ -30,12 +30,7 @@ class Sensors:
 
     @classmethod
     def learn(
-        cls,
-        table: pd.DataFrame,
-        fleet: Fleet,
-        life: np.ndarray,
-        skipped: Sequence[str],
-        categorical: Sequence[str],
+        cls, table: pd.DataFrame, fleet: Fleet, life: np.ndarray, skipped: Sequence[str], categorical: Sequence[str]
     ) -> "Sensors":
         skip, named = ({find_column(table, name) for name in each} for each in (skipped, categorical))
         numbers, answers, levels, unused = list[Any](), list[Any](), {}, {}

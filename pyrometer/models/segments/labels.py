@@ -17,9 +17,7 @@ def relabelled(draws: Sites, centres: np.ndarray, sites: Iterable[str], labels: 
     order = component_order(centres)
     result = dict(draws)
     for site in sites:
-        result[site] = np.take_along_axis(
-            draws[site], order.reshape(order.shape + (1,) * (draws[site].ndim - 3)), 2
-        )
+        result[site] = np.take_along_axis(draws[site], order.reshape(order.shape + (1,) * (draws[site].ndim - 3)), 2)
     if labels in draws:
         result[labels] = np.take_along_axis(order.argsort(2), draws[labels].astype(int), 2)
     return result

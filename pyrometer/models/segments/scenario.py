@@ -63,13 +63,9 @@ class Segments(Scenario):
     def encode(self, data: pd.DataFrame) -> Problem:
         encoder = Encoder.learn(data, self.ignore, self.categorical)
         if flags := [number.name for number in encoder.numbers if _two_valued(number.read(data))]:
-            encoder = Encoder.learn(
-                data, self.ignore, [*names(self.categorical), *flags]
-            )  # no Gaussian fits them
+            encoder = Encoder.learn(data, self.ignore, [*names(self.categorical), *flags])  # no Gaussian fits them
         if not encoder.numbers:
-            raise InputError(
-                "segments needs at least one column of numbers that vary, and the table has none."
-            )
+            raise InputError("segments needs at least one column of numbers that vary, and the table has none.")
         if len(data) < 2 * self.segments:
             raise InputError(f"{len(data)} rows are too few for {self.segments} segments. Ask for fewer.")
         if wide := [category for category in encoder.categories if len(category.levels) > MOST_LEVELS]:
@@ -84,12 +80,8 @@ class Segments(Scenario):
             category.name: (torch.tensor(codes), len(category.levels))
             for category, codes in zip(encoder.categories, rows.codes.T, strict=True)
         }
-        tensors = (
-            torch.tensor(each) for each in (np.nan_to_num(rows.numbers), ~np.isnan(rows.numbers), grain)
-        )
-        return Problem.of(
-            replace(self, encoder=encoder, grain=grain), data, mixture, *tensors, answers, self.segments
-        )
+        tensors = (torch.tensor(each) for each in (np.nan_to_num(rows.numbers), ~np.isnan(rows.numbers), grain))
+        return Problem.of(replace(self, encoder=encoder, grain=grain), data, mixture, *tensors, answers, self.segments)
 
     def aligned(self, posterior: Posterior) -> Posterior:
         draws = posterior.draws()
@@ -121,18 +113,9 @@ class Segments(Scenario):
             mean = chances.mean(0)
             top = chances[:, np.arange(len(mean)), mean.argmax(1)]
             best, bounds = mean.max(1), np.quantile(top, [0.5 - level / 2, 0.5 + level / 2], axis=0)
-            parts.append(
-                np.column_stack([best, np.sqrt(best * (1 - best).clip(0)), top.std(0), *bounds, mean])
-            )
+            parts.append(np.column_stack([best, np.sqrt(best * (1 - best).clip(0)), top.std(0), *bounds, mean]))
         table = np.vstack(parts)
-        labels = [
-            "mean",
-            "sd",
-            "epistemic_sd",
-            "lower",
-            "upper",
-            *(f"segment_{k}" for k in range(self.segments)),
-        ]
+        labels = ["mean", "sd", "epistemic_sd", "lower", "upper", *(f"segment_{k}" for k in range(self.segments))]
         return pd.DataFrame(table, data.index, labels).assign(segment=table[:, 5:].argmax(1))
 
     def score(self, posterior: Posterior, data: pd.DataFrame) -> pd.Series:
@@ -147,9 +130,7 @@ class Segments(Scenario):
         seen, unseen = (self.encoder.encode(table).numbers for table in (train, test))
         if self.encoder.categories or np.isnan(seen).any() or np.isnan(unseen).any():
             return None
-        fitted = GaussianMixture(
-            self.segments, covariance_type="diag", max_iter=1000, n_init=3, random_state=0
-        )
+        fitted = GaussianMixture(self.segments, covariance_type="diag", max_iter=1000, n_init=3, random_state=0)
         return Baseline("em", pd.Series({"elpd": fitted.fit(seen).score(unseen)}))
 
     def _sites(self) -> list[str]:
@@ -169,10 +150,7 @@ class Segments(Scenario):
         distance = np.square(rows.numbers[:, None] - draws["means"][:, None]) / variance
         joint = np.log(draws["shares"])[:, None] - np.nansum(distance + np.log(2 * np.pi * variance), 3) / 2
         for category, codes in zip(self.encoder.categories, rows.codes.T, strict=True):
-            joint += (
-                np.log(draws[f"{category.name}.tastes"][:, :, codes]).swapaxes(1, 2)
-                * (codes != UNSEEN)[:, None]
-            )
+            joint += np.log(draws[f"{category.name}.tastes"][:, :, codes]).swapaxes(1, 2) * (codes != UNSEEN)[:, None]
         return joint
 
 

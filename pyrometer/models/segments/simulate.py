@@ -4,9 +4,7 @@ import numpy as np
 import pandas as pd
 
 # The percentage of purchases made on discount, and of those that repeat the last brand.
-CENTRES = pd.DataFrame(
-    [[30.0, 62.0], [48.0, 42.0]], ["brand_loyal", "price_sensitive"], ["on_discount", "same_brand"]
-)
+CENTRES = pd.DataFrame([[30.0, 62.0], [48.0, 42.0]], ["brand_loyal", "price_sensitive"], ["on_discount", "same_brand"])
 SPREAD = 10.0
 SHARES = (0.6, 0.4)
 

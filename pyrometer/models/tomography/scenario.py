@@ -66,10 +66,7 @@ class Tomography(Scenario):
         if self.prior not in ("smooth", "edges"):
             raise unknown("prior", self.prior, ["smooth", "edges"])
         for name in ("strength", "max_tilt", "snr", "thickness"):
-            value, kind = (
-                getattr(self, name),
-                int | np.integer if name == "thickness" else int | float | np.number,
-            )
+            value, kind = (getattr(self, name), int | np.integer if name == "thickness" else int | float | np.number)
             if value is not None and not (isinstance(value, kind) and 0 < value < np.inf):
                 raise InputError(f"{name} must be a {'whole ' * (name == 'thickness')}number above 0, not {value!r}.")
         if self.angles is not None:  # read now, so that a saved fit does not need the file

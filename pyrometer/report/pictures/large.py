@@ -23,14 +23,10 @@ def lives(source: Source, data: Any = None, most: int = 6) -> Figure:
     table = view.rows[np.isin(codes, spaced(len(units), most))]
     figure, grid = panels(min(len(units), most), sharey=True)
     for name, fit in view.fits.items():
-        by_unit = view.scenario.life_over_time(fit.posterior, table).groupby(
-            "unit", sort=False, observed=True
-        )
+        by_unit = view.scenario.life_over_time(fit.posterior, table).groupby("unit", sort=False, observed=True)
         for axes, (unit, life) in zip(grid, by_unit, strict=False):
             time, colour = life["time"].to_numpy(), view.colours[name]
-            axes.plot(
-                time, life["mean"].to_numpy(), color=colour, marker="o" if len(life) == 1 else "", zorder=3
-            )
+            axes.plot(time, life["mean"].to_numpy(), color=colour, marker="o" if len(life) == 1 else "", zorder=3)
             if name == view.lead:
                 axes.fill_between(time, life["lower"], life["upper"], color=colour, alpha=0.18, linewidth=0)
                 axes.plot(time, life["observed"].to_numpy(), color=FAINT, linewidth=2.5)
@@ -77,9 +73,7 @@ def slices(source: Source) -> Figure:
     lead = found.pop(view.lead)
     volumes = {"truth": lead.pop("truth")} if "truth" in lead else {}
     volumes |= {text(name, 12): each["mean"] for name, each in list(found.items())[:1]}
-    volumes |= {
-        f"{text(view.lead, 12)}: {part}": lead[part] for part in ("mean", "draw", "sd") if part in lead
-    }
+    volumes |= {f"{text(view.lead, 12)}: {part}": lead[part] for part in ("mean", "draw", "sd") if part in lead}
     figure, grid = panels(3 * len(volumes), len(volumes), 1.9)
     for place, (title, planes) in enumerate(volumes.items()):
         doubt, values = planes is lead.get("sd"), np.concatenate([each.ravel() for each in planes.values()])

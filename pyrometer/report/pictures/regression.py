@@ -36,9 +36,7 @@ def effects(source: Source, most: int = 9) -> Figure:
         raise Unsupported("This regression has no term but its intercept.")
     figure, grid = panels(len(terms), 2 if len(terms) == 4 else 3)
     categories = {effect.name: effect.slope_on for effect in view.scenario.layout.effects}
-    unit = (
-        f"effect on {'log ' + text(view.scenario.target, 14) if view.scenario.family.noisy else 'log odds'}"
-    )
+    unit = f"effect on {'log ' + text(view.scenario.target, 14) if view.scenario.family.noisy else 'log odds'}"
     for axes, term in zip(grid, terms, strict=True):
         tables, lead = {name: each[term] for name, each in curves.items()}, curves[view.lead][term]
         if lead.index.nlevels > 1:
@@ -100,11 +98,7 @@ def _knot(value: Any) -> str:
 
 @styled
 def triage(
-    source: Source,
-    data: Any = None,
-    cost_default: float = 5.0,
-    cost_decline: float = 1.0,
-    budget: float = 0.1,
+    source: Source, data: Any = None, cost_default: float = 5.0, cost_decline: float = 1.0, budget: float = 0.1
 ) -> Figure:
     """Each applicant by their probability of default and the doubt about it. Those sent for review are the
     ones whose decision that doubt could most profitably change.
@@ -116,22 +110,15 @@ def triage(
         raise Unsupported("triage needs a fit of credit_risk or ctr.")
     predicted = {name: fit.predict(view.rows) for name, fit in view.fits.items()}
     decided = {
-        name: decide(table, cost_default, cost_decline, budget).decision.to_numpy()
-        for name, table in predicted.items()
+        name: decide(table, cost_default, cost_decline, budget).decision.to_numpy() for name, table in predicted.items()
     }
     figure, (cloud, split) = panels(2, height=3.2, width_ratios=(3, 2))
     lead, dots = predicted[view.lead], spaced(len(decided[view.lead]), _MOST_DOTS)
     shades = [_DECISIONS[each] for each in decided[view.lead][dots]]
-    cloud.scatter(
-        lead["mean"].iloc[dots], lead["epistemic_sd"].iloc[dots], 11, shades, linewidths=0, rasterized=True
-    )
-    cloud.axvline(
-        cost_decline / (cost_default + cost_decline), color=MUTED, linewidth=1, linestyle=(0, (3, 3))
-    )
+    cloud.scatter(lead["mean"].iloc[dots], lead["epistemic_sd"].iloc[dots], 11, shades, linewidths=0, rasterized=True)
+    cloud.axvline(cost_decline / (cost_default + cost_decline), color=MUTED, linewidth=1, linestyle=(0, (3, 3)))
     cloud.set(xlabel="probability", ylabel="doubt (epistemic sd)", xlim=0, ylim=0)
-    cloud.set_title(
-        f"By {text(view.lead, 20)}; a default costs {cost_default / cost_decline:g} times a lost payer"
-    )
+    cloud.set_title(f"By {text(view.lead, 20)}; a default costs {cost_default / cost_decline:g} times a lost payer")
     cloud.xaxis.set_major_formatter(PercentFormatter(1, 0))
     left = np.zeros(len(decided))
     for decision, shade in _DECISIONS.items():

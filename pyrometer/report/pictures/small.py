@@ -84,12 +84,8 @@ def segments(source: Source, data: Any = None) -> Figure:
     cloud.set(title=f"By {text(view.lead)}", xlabel=text(names[0]))
     cloud.set_ylabel(text(names[1]) if len(names) > 1 else "probability of the likeliest segment")
     groups = [predicted["mean"][predicted.segment == k].to_numpy() for k in range(scenario.segments)]
-    sure.hist(
-        groups, np.linspace(1 / scenario.segments, 1 + 1e-9, 16), stacked=True, color=shades, rwidth=0.9
-    )
-    sure.set(
-        title="How sure each membership is", xlabel="probability of the likeliest segment", ylabel="customers"
-    )
+    sure.hist(groups, np.linspace(1 / scenario.segments, 1 + 1e-9, 16), stacked=True, color=shades, rwidth=0.9)
+    sure.set(title="How sure each membership is", xlabel="probability of the likeliest segment", ylabel="customers")
     sure.xaxis.set_major_formatter(_percent())
     shares = enumerate(profiles["(share)"])
     return key(figure, {f"segment {k} ({share:.0%})": to_hex(shades[k]) for k, share in shares})
@@ -118,9 +114,7 @@ def recommendations(source: Source, k: int = 8) -> Figure:
             lower, upper = norm.ppf([[0.05], [0.95]]) * sd + mean
             tables[name] = pd.DataFrame({"mean": mean, "lower": lower, "upper": upper}, items)
         intervals(axes, tables, view.colours)
-        axes.set(
-            title=f"User {text(user, 24)}, who has rated {counts[place]:,}", xlabel=text(scenario.target)
-        )
+        axes.set(title=f"User {text(user, 24)}, who has rated {counts[place]:,}", xlabel=text(scenario.target))
     return key(figure, view.colours)
 
 
@@ -128,10 +122,7 @@ def recommendations(source: Source, k: int = 8) -> Figure:
 def faults(source: Source, most: int = 12) -> Figure:
     """The probability of each fault, given the evidence."""
     view = view_of(source)
-    ranked = {
-        name: marginals.faults(fit).set_index(["node", "state"]).probability
-        for name, fit in view.fits.items()
-    }
+    ranked = {name: marginals.faults(fit).set_index(["node", "state"]).probability for name, fit in view.fits.items()}
     top = ranked[view.lead].index[:most]
     if top.empty:
         raise Unsupported("Every node without parents was observed. Name the nodes to rank with faults=.")
@@ -153,9 +144,7 @@ def genes(source: Source, most: int = 14) -> Figure:
     probability that it moves the trait by more than 0.05 sd.
     """
     view = view_of(source)
-    ranked = {
-        name: gene_ranking.genes(fit).rename(columns={"effect": "mean"}) for name, fit in view.fits.items()
-    }
+    ranked = {name: gene_ranking.genes(fit).rename(columns={"effect": "mean"}) for name, fit in view.fits.items()}
     top = {name: table.loc[ranked[view.lead].index[:most]] for name, table in ranked.items()}
     count = len(top[view.lead])
     figure, (effect, chance) = panels(2, height=0.9 + 0.28 * count, width_ratios=(3, 1), sharey=True)

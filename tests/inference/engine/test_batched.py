@@ -59,9 +59,7 @@ def test_no_cpp_compiler_and_no_writable_cache_are_needed(tmp_path):
     script = "import pyrometer as p; f = p.fit('bimodal', 'mixture'); print(f.tier, f.diagnostics.ok)"
     (tmp_path / "file").touch()
     bare = {"PATH": "", "CXX": "/none", "CC": "/none", "PYROMETER_CACHE": str(tmp_path / "file" / "cache")}
-    done = subprocess.run(
-        [sys.executable, "-c", script], env=os.environ | bare, capture_output=True, text=True
-    )
+    done = subprocess.run([sys.executable, "-c", script], env=os.environ | bare, capture_output=True, text=True)
     assert done.stdout.split() == ["compiled", "True"], done.stderr
 
 
@@ -69,9 +67,7 @@ def test_the_cache_is_shared_by_data_sets_and_survives_damage(tmp_path, monkeypa
     monkeypatch.setenv("PYROMETER_CACHE", str(tmp_path))
     for data in (X[0] + 11, X[1] + 12, X[2] + 13):
         jit.load.cache_clear()
-        torch.testing.assert_close(
-            Batched(lambda x, data=data: x * data + data[0])(X).value, X * data + data[0]
-        )
+        torch.testing.assert_close(Batched(lambda x, data=data: x * data + data[0])(X).value, X * data + data[0])
         [cached] = tmp_path.iterdir()
         assert data.numpy()[:1].tobytes() not in cached.read_bytes()
         cached.write_bytes(cached.read_bytes()[:100])

@@ -49,9 +49,7 @@ def constant_changed_after_use(x):
 
 COMPILED = {
     "arithmetic": lambda x: (1 - x) * x / (2 + x.abs()) - x.square() + torch.addcmul(x, x, x, value=3),
-    "rounding": lambda x: (
-        x * (x.floor() + x.ceil() + x.round() + x.sign() + x.long() + x.detach() // 0.3) + x % 0.7
-    ),
+    "rounding": lambda x: x * (x.floor() + x.ceil() + x.round() + x.sign() + x.long() + x.detach() // 0.3) + x % 0.7,
     "exp and log": lambda x: torch.cat([(40 * x).exp().log(), x.expm1(), (x / 1e6).expm1(), x.abs().log1p()]),
     "powers": lambda x: torch.cat([x**3, x**-2, x.abs() ** 0.5, x.abs() ** 1.7, x.abs() ** x, 2**x, x**11]),
     "gamma": lambda x: torch.cat([(3 * x).exp().lgamma(), x.abs().lgamma()]),
@@ -73,9 +71,7 @@ COMPILED = {
     "two indices": lambda x: x.reshape(3, 2, 2)[ROWS, :, ROWS % 2] * grid(x)[ROWS, ROWS[0]],
     "gather": lambda x: grid(x).gather(1, ROWS).sum() * x.index_select(0, INDEX.abs()),
     "computed index": lambda x: x[(x[:5] * 3).long().clamp(-12, 11)] * TALL[grid(x).argmax(1), 0].sum(),
-    "scatter": lambda x: (
-        x.index_add(0, INDEX.abs(), x[:5]).scatter(0, INDEX[:2], x[5:7]).index_put([INDEX[:3]], x[0])
-    ),
+    "scatter": lambda x: x.index_add(0, INDEX.abs(), x[:5]).scatter(0, INDEX[:2], x[5:7]).index_put([INDEX[:3]], x[0]),
     "products": lambda x: torch.cat([TALL @ x, x @ TALL.T, (x @ x)[None], (grid(x) @ grid(x).T).flatten()]),
     "layers": lambda x: F.linear(F.linear(TALL[:, :4], grid(x), x[:3]).tanh(), grid(x).T),
     "stacked products": lambda x: TALL.reshape(2, 100, 3) @ x.reshape(2, 3, 2),
@@ -127,13 +123,10 @@ def test_operation_matches_torch(name, engine, tier):
 
 
 @pytest.mark.parametrize(
-    "fn",
-    [torch.exp, torch.log, torch.log1p, torch.expm1, torch.sigmoid, torch.tanh, F.softplus, lambda x: x**1.3],
+    "fn", [torch.exp, torch.log, torch.log1p, torch.expm1, torch.sigmoid, torch.tanh, F.softplus, lambda x: x**1.3]
 )
 def test_special_functions_keep_their_limits(fn):
-    x = torch.tensor(
-        [[-torch.inf, -800, -1, -1e-300, 0, 1e-300, 1e-9, 1, 700, 800, 1e300, torch.inf, torch.nan]]
-    )
+    x = torch.tensor([[-torch.inf, -800, -1, -1e-300, 0, 1e-300, 1e-9, 1, 700, 800, 1e300, torch.inf, torch.nan]])
     x = x.double()[:, 1:] if fn.__name__ == "<lambda>" else x.double()
     x = x.where(x != -torch.inf, -1e300) if fn.__name__ == "<lambda>" else x
     batched = Batched(fn)

@@ -56,9 +56,7 @@ class Code:
     def splat(self, scalar: str) -> Lanes:
         reals, lanes = self.module.reals, self.module.lanes
         first = self.pure(f"insertelement {reals} poison, double {scalar}, i32 0")
-        return Lanes(
-            self, self.pure(f"shufflevector {reals} {first}, {reals} poison, <{lanes} x i32> zeroinitializer")
-        )
+        return Lanes(self, self.pure(f"shufflevector {reals} {first}, {reals} poison, <{lanes} x i32> zeroinitializer"))
 
     def variable(self, initial: Number) -> Variable:
         variable = Variable(self, f"%a{len(self.head)}")
@@ -124,9 +122,7 @@ def _arithmetic(op: str, neutral: float | None, swap: bool = False) -> Callable[
         if left.literal == neutral and op in ("fadd", "fmul"):
             return right
         # `contract` lets a product and a sum become one fused multiply-add. Nothing is reordered.
-        return Lanes(
-            self.code, self.code.pure(f"{op} contract {self.code.module.reals} {left.real}, {right.real}")
-        )
+        return Lanes(self.code, self.code.pure(f"{op} contract {self.code.module.reals} {left.real}, {right.real}"))
 
     return apply
 

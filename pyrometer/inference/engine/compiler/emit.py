@@ -78,14 +78,8 @@ class Memory:
         pitch = Index(self.code, home.pitch) if isinstance(home.pitch, str) else home.pitch or 1
         fixed = home.start + view.offset + sum(i * step for i, step in terms if isinstance(i, int))
         moving = sum(i * (step * pitch) for i, step in terms if isinstance(i, Index) and step)
-        base = (
-            self.code.pure(f"getelementptr double, ptr {home.pointer}, i64 {moving}")
-            if moving
-            else home.pointer
-        )
-        return self.code.pure(
-            f"getelementptr double, ptr {base}, i64 {fixed * pitch + (lane if home.pitch else 0)}"
-        )
+        base = self.code.pure(f"getelementptr double, ptr {home.pointer}, i64 {moving}") if moving else home.pointer
+        return self.code.pure(f"getelementptr double, ptr {base}, i64 {fixed * pitch + (lane if home.pitch else 0)}")
 
     def _position(self, lookup: Lookup, index: Sequence[Position], lane: int) -> Index:
         code, positions = self.code, lookup.positions

@@ -140,9 +140,7 @@ class Lowering:
     def resolve(self, view: View) -> View:
         """Where the elements of one of the graph's views are to be found."""
         if view.buffer.data is not None:
-            order = sorted(
-                range(view.ndim), key=lambda dim: -view.strides[dim]
-            )  # one copy serves its transposes
+            order = sorted(range(view.ndim), key=lambda dim: -view.strides[dim])  # one copy serves its transposes
             stored = view.pick(order)
             if stored not in self.memo:
                 self.memo[stored] = self.constant(stored.of(view.buffer.data))
@@ -153,10 +151,7 @@ class Lowering:
             if found is not None:
                 return found
             value = Assembly([Piece(layout, value, "set")], from_zero=False)
-        elif value.pieces and value.pieces[-1][::2] == (
-            view._replace(buffer=value.pieces[-1].target.buffer),
-            "set",
-        ):
+        elif value.pieces and value.pieces[-1][::2] == (view._replace(buffer=value.pieces[-1].target.buffer), "set"):
             source = value.pieces[-1].source
             if isinstance(source, View) and not source.lookups:
                 return source.expand(view.shape)

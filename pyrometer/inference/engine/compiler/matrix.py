@@ -63,9 +63,7 @@ def _dense(low: Lowering, left: View, right: View) -> View:
 def _panels(view: View, height: int) -> View:
     """(..., rows, columns) as (..., panels, height, columns)."""
     shape = (*view.shape[:-2], view.shape[-2] // height, height, view.shape[-1])
-    return view._replace(
-        shape=shape, strides=(*view.strides[:-2], view.strides[-2] * height, *view.strides[-2:])
-    )
+    return view._replace(shape=shape, strides=(*view.strides[:-2], view.strides[-2] * height, *view.strides[-2:]))
 
 
 def _emit_product(memory: Memory, out: View, left: View, right: View) -> None:
@@ -87,9 +85,7 @@ def _sparse(low: Lowering, left: View, right: View) -> View | None:
     if (_sparse, tall) not in low.memo:
         assert tall.buffer.data is not None
         values = tall.of(tall.buffer.data).numpy()
-        low.memo[_sparse, tall] = np.count_nonzero(values) < _SPARSE * values.size and sparse.by_rows(
-            coo_array(values)
-        )
+        low.memo[_sparse, tall] = np.count_nonzero(values) < _SPARSE * values.size and sparse.by_rows(coo_array(values))
     rows = low.memo[_sparse, tall]
     return sparse.product(low, rows, transposed, left.shape[0], right) if rows else None
 

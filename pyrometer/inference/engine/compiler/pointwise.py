@@ -78,9 +78,7 @@ POINTWISE: dict[str, Callable[..., Lanes]] = {
     "tanh": fn.tanh,
     "tanh_backward": lambda grad, y: grad * (1 - y * y),
     "softplus": lambda x, beta, limit: (x * beta > limit).where(x, fn.softplus(x * beta) / beta),
-    "softplus_backward": lambda grad, x, beta, limit: (x * beta > limit).where(
-        grad, grad * fn.sigmoid(x * beta)
-    ),
+    "softplus_backward": lambda grad, x, beta, limit: (x * beta > limit).where(grad, grad * fn.sigmoid(x * beta)),
     "log_sigmoid_forward": lambda x: -fn.softplus(-x),
     "relu": lambda x: fn.at_least(x, 0),
     "threshold_backward": lambda grad, x, limit: (x <= limit).where(0, grad),

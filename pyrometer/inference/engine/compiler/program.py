@@ -50,10 +50,7 @@ class Compiled:
         for number, buffer in enumerate([output.buffer, *graph.inputs]):
             homes[buffer] = Home(f"%io{number}", 0, "%chains" if buffer.varying else 0)
         self.stages = self._stages(loops, homes)
-        self.usual, self.first = (
-            self._shapes(self.lanes),
-            (self.arenas[0].data_ptr(), self.constants.data_ptr()),
-        )
+        self.usual, self.first = (self._shapes(self.lanes), (self.arenas[0].data_ptr(), self.constants.data_ptr()))
 
     def _stages(self, loops: list[Loop], homes: dict[Buffer, Home]) -> list[Callable[..., None]]:
         """Stretches of compiled code, and between them the operations that are left to torch."""
@@ -61,9 +58,7 @@ class Compiled:
         pointers = "".join(f", ptr noalias %io{number}" for number in range(len(self.varying)))
         parameters = f"(ptr noalias %arena, ptr noalias %constants, i64 %chains{pointers})"
         stages: list[Any] = []
-        for left_to_torch, stretch in groupby(
-            loops, lambda loop: getattr(loop.steps[0], "call", None) is not None
-        ):
+        for left_to_torch, stretch in groupby(loops, lambda loop: getattr(loop.steps[0], "call", None) is not None):
             if left_to_torch:
                 stages += [partial(self._run_in_torch, loop.steps[0]) for loop in stretch]
                 continue
@@ -92,9 +87,7 @@ class Compiled:
         self.arenas += [torch.empty_like(self.arenas[0]) for _ in range(threads - len(self.arenas))]
         if threads > 1:
             self.pool = self.pool or ThreadPoolExecutor(torch.get_num_threads() - 1)
-        others = [
-            self.pool.submit(self._run, tensors, chains, n, threads) for n in range(1, threads) if self.pool
-        ]
+        others = [self.pool.submit(self._run, tensors, chains, n, threads) for n in range(1, threads) if self.pool]
         try:
             self._run(tensors, chains, 0, threads)
         finally:
@@ -113,9 +106,7 @@ class Compiled:
         for group in range(groups * thread // threads, groups * (thread + 1) // threads):
             if group:
                 shift = 8 * self.lanes * group
-                shifted = [
-                    pointer + shift * varies for pointer, varies in zip(pointers, self.varying, strict=True)
-                ]
+                shifted = [pointer + shift * varies for pointer, varies in zip(pointers, self.varying, strict=True)]
             for stage in self.stages:
                 stage(arena, constants, chains, *shifted)
 

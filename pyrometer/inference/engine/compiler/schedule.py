@@ -77,9 +77,7 @@ def _commute(first: Step, second: Step) -> bool:
     return both and first.combine == second.combine != "set"  # type: ignore[union-attr]
 
 
-def _sink(
-    steps: list[Step], place: dict[Step, int], loops: list[Loop], writers: dict[Buffer, list[Step]]
-) -> None:
+def _sink(steps: list[Step], place: dict[Step, int], loops: list[Loop], writers: dict[Buffer, list[Step]]) -> None:
     """Move a statement down to the one later loop that reads it, so that its result need not be stored."""
     readers: dict[Buffer, list[tuple[Step, View]]] = defaultdict(list)
     for step in steps:

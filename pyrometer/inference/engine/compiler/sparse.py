@@ -32,9 +32,7 @@ def by_rows(matrix: coo_array) -> Rows:
     columns, values = np.zeros((starts[-1] + 1, width), kind), np.zeros((starts[-1] + 1, width))
     columns.flat[places], values.flat[places] = rows.indices, rows.data
     tensors = [torch.from_numpy(each) for each in (starts, columns.view(np.int64)[:, 0], values)]
-    return Rows(
-        *(View.dense(Buffer(each.numel(), each.dtype, False, each.flatten()), each.shape) for each in tensors)
-    )
+    return Rows(*(View.dense(Buffer(each.numel(), each.dtype, False, each.flatten()), each.shape) for each in tensors))
 
 
 def product(low: Lowering, rows: Rows, transposed: bool, size: int, right: View) -> View:
@@ -42,15 +40,11 @@ def product(low: Lowering, rows: Rows, transposed: bool, size: int, right: View)
     out = low.fresh([size, right.shape[1]], right)
     if transposed:
         low.put(out, same, 0.0)
-    low.steps.append(
-        Kernel([out], [*rows, right], rows.values.numel * right.shape[1], partial(_emit, transposed))
-    )
+    low.steps.append(Kernel([out], [*rows, right], rows.values.numel * right.shape[1], partial(_emit, transposed)))
     return out
 
 
-def _emit(
-    transposed: bool, memory: Memory, out: View, starts: View, columns: View, values: View, right: View
-) -> None:
+def _emit(transposed: bool, memory: Memory, out: View, starts: View, columns: View, values: View, right: View) -> None:
     code, width = memory.code, values.shape[1]
     bits = 64 // width
     with memory.loops([starts.shape[0] - 1, out.shape[1]]) as (row, column):
@@ -59,9 +53,7 @@ def _emit(
         with code.loop(memory.integer(starts, row + 1), start=memory.integer(starts, row)) as group:
             word = memory.integer(columns, group)
             for k, total in enumerate(sums):
-                place = Index(
-                    code, code.pure(f"and i64 {code.pure(f'lshr i64 {word}, {k * bits}')}, {2**bits - 1}")
-                )
+                place = Index(code, code.pure(f"and i64 {code.pure(f'lshr i64 {word}, {k * bits}')}, {2**bits - 1}"))
                 value = memory.load(values, group, k)
                 if given is None:
                     total.set(total.get() + value * memory.load(right, place, column))

@@ -20,13 +20,8 @@ def lower(graph: Graph, output: View) -> Lowering:
     for call in graph.calls:
         results = _apply(low, call)
         results = _leave_to_torch(low, call) if results is None else results
-        for layout, result in zip(
-            call.outputs, results if isinstance(results, list) else [results], strict=False
-        ):
-            low.bound[layout.buffer] = (
-                layout,
-                result.expand(layout.shape) if isinstance(result, View) else result,
-            )
+        for layout, result in zip(call.outputs, results if isinstance(results, list) else [results], strict=False):
+            low.bound[layout.buffer] = (layout, result.expand(layout.shape) if isinstance(result, View) else result)
     low.build(low.starting_from(output, graph.output), output.buffer)
     return low
 

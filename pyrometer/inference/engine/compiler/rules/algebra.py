@@ -19,9 +19,7 @@ def _product(low: Lowering, out: View, left: Any, right: Any) -> View | None:
 
 
 @rule("addmm", "addmv", "baddbmm")
-def _add_product(
-    low: Lowering, out: View, x: View, left: Any, right: Any, beta: float, alpha: float
-) -> View | None:
+def _add_product(low: Lowering, out: View, x: View, left: Any, right: Any, beta: float, alpha: float) -> View | None:
     product = matrix.product(low, left, right)
     if product is None or not beta:
         return product and low.map(operator.mul, product, alpha)

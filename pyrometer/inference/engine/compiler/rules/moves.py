@@ -19,9 +19,7 @@ def _part(out: View, select: Callable[[torch.Tensor], torch.Tensor]) -> View:
 
 def _into_zeros(view_op: Any, skip: int = 1) -> Rule:
     def apply(low: Lowering, out: View, x: View, *args: Any) -> Assembly:
-        return Assembly(
-            [Piece(_part(out, lambda whole: view_op(whole, *args[skip:])), x, "add")], from_zero=True
-        )
+        return Assembly([Piece(_part(out, lambda whole: view_op(whole, *args[skip:])), x, "add")], from_zero=True)
 
     return apply
 
@@ -76,9 +74,7 @@ def _write(low: Lowering, out: View, target: View, value: View) -> Assembly | No
 def _lookup(low: Lowering, index: View, base: View, dim: int) -> Lookup:
     """`index`, a graph's view, into one dimension of `base`."""
     size, data = base.shape[dim], index.buffer.data
-    positions = (
-        low.resolve(index) if data is None else low.constant(index.of(data) % max(size, 1), torch.int64)
-    )
+    positions = low.resolve(index) if data is None else low.constant(index.of(data) % max(size, 1), torch.int64)
     return Lookup(positions, base.strides[dim], size)
 
 
@@ -100,9 +96,7 @@ def _indexed(low: Lowering, base: View, indices: Sequence[View | None]) -> View 
             if index.buffer.data is None or not index.ndim:
                 return None
             for positions in index.of(index.buffer.data).nonzero(as_tuple=True):
-                lookups[dim] = Lookup(
-                    low.constant(positions, torch.int64), base.strides[dim], base.shape[dim]
-                )
+                lookups[dim] = Lookup(low.constant(positions, torch.int64), base.strides[dim], base.shape[dim])
                 dim += 1
             continue
         if index is not None:
@@ -114,10 +108,7 @@ def _indexed(low: Lowering, base: View, indices: Sequence[View | None]) -> View 
     view = base.pick([*rest[:at], *[None] * len(picked), *rest[at:]])
     shape = (*view.shape[:at], *picked, *view.shape[at + len(picked) :])
     trailing = [*range(len(picked)), *[None] * (len(rest) - at)]
-    spread = [
-        e._replace(positions=e.positions.expand(picked).pick(trailing).expand(shape))
-        for e in lookups.values()
-    ]
+    spread = [e._replace(positions=e.positions.expand(picked).pick(trailing).expand(shape)) for e in lookups.values()]
     return view.expand(shape)._replace(lookups=tuple(spread))
 
 
@@ -143,9 +134,7 @@ def _gather(low: Lowering, out: View, x: View, dim: int, index: View, _: bool) -
     return found if index.ndim or not found.ndim else found.without(0)
 
 
-def _scattered(
-    low: Lowering, out: View, x: View, target: View | None, values: Any, add: bool
-) -> Assembly | None:
+def _scattered(low: Lowering, out: View, x: View, target: View | None, values: Any, add: bool) -> Assembly | None:
     if target is None:
         return None
     source = low.resolve(values) if isinstance(values, View) else values
@@ -157,9 +146,7 @@ def _scattered(
 
 
 @rule("index_put", raw=True)
-def _index_put(
-    low: Lowering, out: View, x: View, indices: Any, values: View, accumulate: bool
-) -> Assembly | None:
+def _index_put(low: Lowering, out: View, x: View, indices: Any, values: View, accumulate: bool) -> Assembly | None:
     return _scattered(low, out, x, _indexed(low, out, indices), values, accumulate)
 
 

@@ -59,9 +59,7 @@ def _extreme(combine: str, position_only: bool) -> Rule:
         [dim] = _dims(x, dim)
         best, last = low.reduce(combine, x, [dim]), x.shape[dim] - 1
         order = low.constant(torch.arange(last + 1).reshape(-1, *[1] * (x.ndim - 1 - dim)))
-        first = low.reduce(
-            "min", low.map(lambda x, best, i: x.equals(best).where(i, last), x, best, order), [dim]
-        )
+        first = low.reduce("min", low.map(lambda x, best, i: x.equals(best).where(i, last), x, best, order), [dim])
         return [_kept(result, [dim], out) for result in ([first] if position_only else [best, first])]
 
     return apply
@@ -97,9 +95,7 @@ def _softmax(low: Lowering, out: View, x: View, dim: int, _: bool) -> View:
 
 @rule("_log_softmax_backward_data")
 def _log_softmax_backward(low: Lowering, out: View, grad: View, y: View, dim: int, _: Any) -> View:
-    return low.map(
-        lambda g, y, total: g - special.exp(y) * total, grad, y, low.reduce("add", grad, _dims(y, dim))
-    )
+    return low.map(lambda g, y, total: g - special.exp(y) * total, grad, y, low.reduce("add", grad, _dims(y, dim)))
 
 
 @rule("_softmax_backward_data")
