@@ -36,7 +36,7 @@ def main():
     guides = table[table.method.isin(GUIDES)]
     for kind in ("close", "wrong"):
         print(
-            f"{kind}: {guides[kind].sum()} of {len(guides)} fits by guides, of which {guides.ok[guides[kind]].sum()} are ok"
+            f"{kind}: {guides[kind].sum()} of {len(guides)} guide fits, of which {guides.ok[guides[kind]].sum()} are ok"
         )
     print(
         "worst errors among those that are ok:", guides[guides.ok][["mean_error", "sd_error"]].max().round(2).to_dict()

@@ -90,7 +90,8 @@ def review_agreement(table: pd.DataFrame, source: str, tolerance: float, ess: fl
     narrow, wide = table.sd_ratio.idxmin(), excess.idxmax()
     found += check(
         table.mean_error.max() <= shift,
-        f"Its means are off: {table.mean_error.idxmax()} by {table.mean_error.max():.2f} sd, against {source}. {advice}",
+        f"Its means are off: {table.mean_error.idxmax()} by {table.mean_error.max():.2f} sd, against {source}. "
+        + advice,
     )
     found += check(
         excess.min() >= -1,

@@ -55,7 +55,9 @@ def monte_carlo_error(draws: Mapping[str, np.ndarray]) -> pd.DataFrame:
     """The standard errors of each scalar's mean and sd, and its autocorrelation at lag 1."""
     names, values = columns(draws)
     with np.errstate(divide="ignore", invalid="ignore"):
-        table = {f"mcse_{method}": array_stats.mcse(values, method=method) for method in ("mean", "sd")}
+        # ArviZ's own error of an sd takes the mean's effective size, which for NUTS can be twice that of the squares.
+        squares = np.square(values - values.mean((1, 2), keepdims=True))
+        table = {"mcse_mean": array_stats.mcse(values), "mcse_sd": array_stats.mcse(squares) / (2 * values.std((1, 2)))}
         return pd.DataFrame(table | {"autocorrelation": array_stats.autocorr(values)[..., 1].mean(1)}, names)
 
 

@@ -205,7 +205,7 @@ class Survey(Messenger):
 
 
 def _crossed(site: Site) -> bool:
-    """Whether n data are repeated n times along another dimension, as when (n, 1) meets (n,), with no plates for both."""
+    """Whether n data repeat n times along another dimension, as when (n, 1) meets (n,), with no plates for both."""
     fn, value = site["fn"], site["value"]
     shape = torch.broadcast_shapes(fn.shape(), value.shape)
     own = dict(enumerate(value.shape, -value.ndim))

@@ -155,7 +155,8 @@ def _on_equal_terms(fits: dict[str, Fit], problem: Problem, context: Context) ->
         names = sorted(space_of(problem, context).found.params)
     held = check(
         not names,
-        f"It held {', '.join(names[:5])} at the initial values, which the guides learned. To sample them, give them priors.",
+        f"It held {', '.join(names[:5])} at the initial values, which the guides learned. "
+        "To sample them, give them priors.",
     )
     return {name: fit if fit.params else replace(fit, diagnostics=fit.diagnostics + held) for name, fit in fits.items()}
 

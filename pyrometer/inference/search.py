@@ -153,7 +153,7 @@ def _local(slope: Slope, loc: Tensor, scale: Tensor) -> Frame:
 
 
 def _peaks(slope: Slope, positions: Tensor, values: Tensor, converged: Tensor) -> list[int]:
-    """Among end points sorted by height, the first, and those that converged with a valley between them and each higher one."""
+    """Of end points sorted by height: the first, and each that converged with a valley before every higher one."""
     size, peaks = positions.shape[1], [0]
     shares = torch.linspace(0.1, 0.9, 8, dtype=torch.float64, device=positions.device)[:, None]
     left = (converged & (values > values[0] - 25 - 2 * size)).nonzero()[:, 0]

@@ -43,8 +43,8 @@ class SVI:
         `rate` is then measured in `init_unit`.
     patient: hold the rate through plateaus until 60% of `steps`, for an ELBO too noisy to show a slow climb.
     loss: a Pyro ELBO object, to train a Pyro guide with.
-    monitor: called with the guide at the start and after each window. If it returns scores, the best window is kept, and training
-        stops once they have long stopped rising.
+    monitor: called with the guide at the start and after each window. If it returns scores, the best window is
+        kept, and training stops once they have long stopped rising.
     check: False skips the comparison with a reference, and the fit is then not `ok`. "reweighting" allows
         no short NUTS run.
     tolerance: the error of the means, in sds, and the relative error of the sds, that the check allows.

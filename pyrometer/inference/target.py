@@ -130,8 +130,8 @@ class Target:
     def starts(self, chains: int) -> Bundle:
         """Evaluations at spread-out points where the density and its gradient are finite.
 
-        They come in mirrored pairs, within 2 of the priors' centres. In a small model some go much further along unbounded sites, so
-        that a distant mode has a chance to show itself.
+        They come in mirrored pairs, within 2 of the priors' centres. In a small model some go much further along
+        unbounded sites, so that a distant mode has a chance to show itself.
         """
         unbounded = self.space.flat(lambda latent: torch.tensor(latent.unbounded, device=self.space.device))
         far = unbounded.new_tensor(_REACH if self.size <= 50 else [1]).repeat(chains)[:chains, None]

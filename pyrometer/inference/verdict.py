@@ -165,8 +165,8 @@ def _review_scales(sites: Sites, posterior: Approximation) -> Diagnostics:
         collapsed = (sd > 0) & (sd < 1e-6 * (1 + np.abs(values.mean((1, 2)))))
     return check(
         not collapsed.any(),
-        f"The guide's scale has shrunk to near zero for {collapsed.sum()} latents, such as {names[collapsed.argmax()]}. "
-        "Start it wider, or write hierarchical sites in non-centred form.",
+        f"The guide's scale has shrunk to near zero for {collapsed.sum()} latents, such as "
+        f"{names[collapsed.argmax()]}. Start it wider, or write hierarchical sites in non-centred form.",
     )
 
 

@@ -55,8 +55,6 @@ def calibration(source: Source, data: Any = None) -> Figure:
 def predictions(source: Source, data: Any = None) -> Figure:
     """Predicted against observed, with 90% intervals. Yes/no rows are gathered in tenths by probability."""
     view = _held_out(source, data)
-    if not hasattr(view.scenario, "outcomes"):
-        raise Unsupported(f"{view.scenario.name} has no outcome to set beside its predictions.")
     observed = np.asarray(view.scenario.outcomes(view.test), float)
     known = np.flatnonzero(np.isfinite(observed))
     if not len(known):

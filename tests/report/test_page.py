@@ -17,6 +17,7 @@ from scipy import stats
 
 import pyrometer as pmr
 from pyrometer.inference.posterior import Draws
+from pyrometer.inference.scenario import Scenario
 from pyrometer.models import SCENARIOS
 from pyrometer.models.house_prices.simulate import simulate
 from pyrometer.report import page
@@ -79,7 +80,7 @@ def test_each_scenario_has_its_own_picture(name):
     fit = fitted(name)
     for draw in PICTURES[name].values():
         assert draw(fit).axes[0].has_data()
-    if hasattr(fit.scenario, "outcomes"):
+    if type(fit.scenario).outcomes is not Scenario.outcomes:
         assert pmr.plot.predictions(fit, SMALL[name].data(1)).axes[0].has_data()
 
 

@@ -24,10 +24,7 @@ def scopes(terms: Terms) -> sparse.csr_array:
         unsure: list[np.ndarray] = []
         for parent in sorted((terms.parents[name] | terms.maybe[name]) & terms.sites.keys()):
             variables = terms.sites[parent].variables
-            if (name, parent) in aligned:
-                links = aligned[name, parent].reshape(-1, 1)
-            else:
-                links = variables.reshape(1, -1)
+            links = aligned[name, parent].reshape(-1, 1) if (name, parent) in aligned else variables.reshape(1, -1)
             certain = parent in terms.parents[name] and (links.shape[1] == 1 or index.size == 1)
             (sure if certain else unsure).append(links)
         if sum(np.log(terms.sizes[links[0]]).sum() for links in sure + unsure) <= np.log(SMALL_TABLE):
