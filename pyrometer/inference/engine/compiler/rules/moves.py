@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from pyrometer.inference.engine.compiler.lowering import Assembly, Lowering, Piece, same
+from pyrometer.inference.engine.compiler.pointwise import POINTWISE
 from pyrometer.inference.engine.compiler.rules.elementwise import convert
 from pyrometer.inference.engine.compiler.rules.table import Rule, rule
 from pyrometer.inference.engine.graph import WRITE, Lookup, View
@@ -146,7 +147,10 @@ def _scattered(low: Lowering, out: View, x: View, target: View | None, values: A
 
 
 @rule("index_put", raw=True)
-def _index_put(low: Lowering, out: View, x: View, indices: Any, values: View, accumulate: bool) -> Assembly | None:
+def _index_put(low: Lowering, out: View, x: View, indices: Any, values: View, accumulate: bool) -> Any:
+    mask = indices[0]
+    if mask and mask.buffer.dtype == torch.bool and mask.shape == x.shape and values.numel == 1 and not accumulate:
+        return low.map(POINTWISE["where"], low.resolve(mask), low.resolve(values).pick([]), low.resolve(x))
     return _scattered(low, out, x, _indexed(low, out, indices), values, accumulate)
 
 
