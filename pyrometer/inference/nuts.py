@@ -28,6 +28,7 @@ CALL_WORK = 20_000  # what the Python around one leapfrog step costs, in operati
 _FAR_ENOUGH = 2.0  # whitened time: a quarter of an orbit is 1.57, and a U-turn comes at 3.14
 _TRIAL = 60  # draws with shortened trajectories, after which they get their length back if
 _SLUGGISH = 0.5  # any lag-1 autocorrelation is above this
+_LATENT_WORK = 200  # and what its metric and its tree cost, for each latent
 _MANY, _SUPERCHAINS = 64, 8  # from this many chains up, they start in groups and are judged by nested R-hat
 _ACCEPTANCES = (0.8, 0.93, 0.99)
 
@@ -120,7 +121,8 @@ class NutsChains(Chains):
         return tree, torch.where(tree.steps > 0, tree.acceptance / tree.steps, self.acceptance - 0.1)
 
     def exhausted(self, share: float = 1) -> bool:
-        return self.transition.gradients * self.count * (self.target.work + CALL_WORK) > share * self.budget
+        step = self.target.work + CALL_WORK + _LATENT_WORK * self.target.size
+        return self.transition.gradients * self.count * step > share * self.budget
 
     def step(self) -> Record:
         self.state = self.transition(self.state, *self.settings, self.depth)

@@ -34,7 +34,7 @@ from pyrometer.models.regression.online import Online, review_gaussian, too_long
 FEWEST_ROWS = 3
 MOST_NUMBERS = 2000
 PILOT_ROWS = 100_000  # a longer table has its terms chosen on a sample, and is fitted online by default
-MOST_SAMPLED = 20_000  # weights, beyond which a sampler's draws take gigabytes and online is the default
+MOST_SAMPLED = 5000  # weights, beyond which a sampler takes many minutes and online is the default
 MOST_CELLS = 250_000_000  # in the Pyro model's matrices: 2 GB
 _BATCH_ROWS = 200_000
 _BATCH_CELLS = 20_000_000
