@@ -40,6 +40,11 @@ def accept(old: Point, new: Point, correction: Tensor) -> Move:
     return Move._make([*(torch.where(moves, b, a) for a, b in zip(old, new, strict=True)), chance])
 
 
+def best_acceptance(size: int) -> float:
+    """The rate at which a random walk is most efficient: 0.44 in one dimension, falling to 0.234 in many."""
+    return 0.234 + 0.206 / size
+
+
 class Walk:
     """One random-walk step for each chain: `Walk(density, point)(state, step_size, metric)` is a `Move`."""
 
@@ -90,7 +95,7 @@ class Metropolis(Sampler):
         target = Target(space_of(problem, context), context, recentre=adapting)
         size, state = target.size, target.spread_chains(self.chains)
         walk = _Hastings(target, self.proposal) if self.proposal else Walk(target, target.point)
-        chains = WalkChains(target, walk, state, acceptance=0.234 + 0.206 / size, pace=min(3 * size + 2, 200))
+        chains = WalkChains(target, walk, state, acceptance=best_acceptance(size), pace=min(3 * size + 2, 200))
         if adapting:
             chains.adapt(self.warmup)
             return chains
