@@ -3,6 +3,7 @@
 With chains as lanes every operation vectorises, gathers and triangular solves included, and no chain's
 arithmetic depends on how many others run beside it. The stages:
 
+    folding            a Gaussian likelihood's rows, reduced to as many as it has columns
     rules, pointwise   what each ATen operation means, as statements over loops (`lowering`)
     schedule           which statements share a loop, and where their buffers live
     emit, matrix       loops as LLVM text, written with `code` and `special`

@@ -14,6 +14,7 @@ from torch import Tensor
 from pyrometer.inference.engine.compiler import jit
 from pyrometer.inference.engine.compiler.code import Code, Module
 from pyrometer.inference.engine.compiler.emit import Home, Memory, emit_loop
+from pyrometer.inference.engine.compiler.folding import folded
 from pyrometer.inference.engine.compiler.lowering import Kernel, Statement
 from pyrometer.inference.engine.compiler.rules import lower
 from pyrometer.inference.engine.compiler.schedule import Loop, allocate, fuse
@@ -35,7 +36,7 @@ class Compiled:
     def __init__(self, graph: Graph, chains: int) -> None:
         self.size, self.inputs = graph.output.numel, graph.inputs
         output = View.dense(Buffer(self.size), [self.size])
-        loops = fuse(lower(graph, output).steps, output.buffer)
+        loops = fuse(lower(folded(graph), output).steps, output.buffer)
         self.work = sum(_work(step) for loop in loops for step in loop.steps)
         self.lanes = min(_LANES, 1 << (chains - 1).bit_length())
         if self.work >= _WORTH_A_THREAD and chains == _LANES and torch.get_num_threads() > 1:
