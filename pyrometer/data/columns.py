@@ -20,6 +20,7 @@ Kind = Literal["number", "date", "yes_no", "category", "empty"]
 DAY = 86_400  # seconds
 _JUDGED = 2000  # cells from which a column's kind is told
 _RESPELLED = 200  # levels among which a number's spelling is looked for
+_FLOATS = (float, np.floating)
 _ID_NAME = re.compile(r"(?i:(^|[ _.])id$|^index$)|[a-z]I[dD]$|^Unnamed: 0")
 
 _YES = ("yes", "y", "true", "t", "ja", "oui", "si", "sí", "wahr", "vrai", "是")
@@ -52,6 +53,19 @@ def find_column(table: pd.DataFrame, name: Hashable) -> Any:
     if not found:
         raise unknown("column", name, table.columns)
     return found[0]
+
+
+def _places(table: pd.DataFrame, labels: pd.Index) -> np.ndarray:
+    """The position of `find_column` for each label."""
+    places = table.columns.get_indexer(labels)
+    if (places < 0).any():
+        spelled: dict[str, int] = {}
+        for place, key in enumerate(map(loose, table.columns)):
+            spelled[key] = -1 if key in spelled else place
+        places = np.where(places < 0, [spelled.get(loose(label), -1) for label in labels], places)
+        for missing in np.flatnonzero(places < 0):
+            places[missing] = table.columns.get_loc(find_column(table, labels[missing]))
+    return places
 
 
 def names(option: str | Iterable[str] | None) -> tuple[str, ...]:
@@ -97,6 +111,18 @@ def as_numbers(values: pd.Series, *, empty: bool = False) -> np.ndarray:
         numbers = np.array(parsed, float)[codes]
     refuse(values, np.isinf(numbers), "which is infinite", "Correct it or remove the row.")
     return _filled(values, numbers, empty, "a number")
+
+
+def number_columns(table: pd.DataFrame, labels: pd.Index) -> np.ndarray:
+    """`as_numbers` of many columns, as (row, column) and NaN where empty, with no pass through pandas for each."""
+    part = table.take(_places(table, labels), axis=1)
+    codes, dtypes = pd.factorize(part.dtypes.to_numpy())
+    plain = np.array([isinstance(dtype, np.dtype) and dtype.kind in "biuf" for dtype in dtypes], bool)[codes]
+    values = np.zeros(part.shape, order="F")
+    values[:, plain] = (part if plain.all() else part.iloc[:, plain]).to_numpy(float)
+    for place in np.flatnonzero(~plain | np.isinf(values).any(0)):
+        values[:, place] = as_numbers(part.iloc[:, place], empty=True)
+    return values
 
 
 def as_yes_no(values: pd.Series, *, empty: bool = False) -> np.ndarray:
@@ -220,6 +246,8 @@ def kind_of(values: pd.Series) -> Kind:
 
 def _distinct(values: pd.Series) -> tuple[np.ndarray, list[str]]:
     """Each row's position among the column's distinct texts, of which the last is "" for an empty cell."""
+    if len(values) == 1 and isinstance(cell := values.array[0], str):  # factorising would triple one row's time
+        return np.zeros(1, int), [_text(cell), ""]
     try:
         codes, distinct = values.array.factorize()
     except (TypeError, NotImplementedError) as error:
@@ -228,7 +256,7 @@ def _distinct(values: pd.Series) -> tuple[np.ndarray, list[str]]:
 
 
 def _text(cell: object) -> str:
-    if isinstance(cell, float | np.floating) and cell.is_integer():
+    if isinstance(cell, _FLOATS) and cell.is_integer():
         return str(int(cell))
     text = unicodedata.normalize("NFC", str(cell)).strip()
     return text.capitalize() if text.lower() in ("true", "false") else text

@@ -174,9 +174,21 @@ class Encoder:
         """Rows with every number empty and every level unseen."""
         return Encoded(np.full((rows, len(self.numbers)), np.nan), np.full((rows, len(self.categories)), UNSEEN))
 
+    @cached_property
+    def _plain(self) -> tuple[np.ndarray, pd.Index, np.ndarray]:
+        """Which numbers are neither dates nor answers, their names, and their centres and spreads."""
+        chosen = [number for number in self.numbers if number.kind == "number"]
+        scales = np.array([(number.centre, number.spread) for number in chosen]).reshape(-1, 2).T
+        names = pd.Index([number.name for number in chosen])
+        return np.array([number.kind == "number" for number in self.numbers], bool), names, scales
+
     def _encoded(self, table: pd.DataFrame, codes: list[np.ndarray]) -> Encoded:
-        numbers = np.array([number.read(table) for number in self.numbers], float)
-        return Encoded(numbers.reshape(-1, len(table)).T, np.array(codes, int).reshape(-1, len(table)).T)
+        plain, names, (centres, spreads) = self._plain
+        numbers = np.empty((len(table), len(self.numbers)), order="F")
+        numbers[:, plain] = (columns.number_columns(table, names) - centres) / spreads
+        for place in np.flatnonzero(~plain):
+            numbers[:, place] = self.numbers[place].read(table)
+        return Encoded(numbers, np.array(codes, int).reshape(-1, len(table)).T)
 
 
 def _category(name: str, table: pd.DataFrame, declared: bool, ids: bool) -> tuple[Category | None, str]:

@@ -2,7 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from pyrometer.data.columns import as_dates, as_ids, as_numbers, as_yes_no, find_column, kind_of, names
+from pyrometer.data.columns import as_dates, as_ids, as_numbers, as_yes_no, find_column, kind_of, names, number_columns
 from pyrometer.data.splits import split_at_random, split_by_time, split_by_unit
 from pyrometer.errors import InputError
 
@@ -110,3 +110,13 @@ def test_splits_respect_time_units_and_strata():
 
 def test_a_common_word_does_not_outvote_many_rare_numbers():
     assert kind_of(cells(*["unknown"] * 3000, *map(str, np.arange(20_000) / 7))) == "number"
+
+
+def test_many_columns_are_read_as_each_would_be():
+    table = pd.DataFrame({"Net pay": ["$1,200", ""], "b": [1, 2], "c": pd.array([None, 3], "Int64"), 7: [0.5, np.nan]})
+    read = number_columns(table, pd.Index(["7", "net_pay", "c", "b"]))
+    np.testing.assert_array_equal(read, [[0.5, 1200, np.nan, 1], [np.nan, np.nan, 3, 2]])
+    with pytest.raises(InputError, match="'b' has 'inf' in row 2"):
+        number_columns(table.assign(b=[1, np.inf]), pd.Index(["b"]))
+    with pytest.raises(InputError, match="could mean any"):
+        number_columns(table.assign(netpay=1), pd.Index(["net_pay"]))

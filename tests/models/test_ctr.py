@@ -153,3 +153,15 @@ def test_twenty_updates_on_movielens(real_data):
     rate = pd.concat(later).clicked.mean()
     assert np.mean(losses) < log_loss(pd.concat(later).clicked, rate) - 0.03
     assert fit.evaluate(test).log_loss <= online(train, **options).evaluate(test).log_loss + 0.005
+
+
+def test_columns_that_give_the_click_away_are_named():
+    stream = simulate(rows=1000)
+    copies = {
+        "outcome": np.where(stream.clicked, "bought", "left"),
+        "skipped": 1 - stream.clicked,
+        "spent": stream.clicked * stream.dwell,
+        "delivery_days": stream.latency.where(stream.clicked == 1),
+    }
+    notes = pmr.fit(pmr.scenario("ctr", stream.assign(**copies), terms="linear"), "online").diagnostics.notes
+    assert {note.split()[1] for note in notes if "gives the target away" in note} == set(copies)

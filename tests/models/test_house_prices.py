@@ -105,6 +105,25 @@ def test_priors_hold_through_updates():
         assert np.abs(each.draws["beta"]).max() < 1e-3
 
 
+def test_columns_that_give_the_price_away_are_named():
+    houses = simulate()
+    price, random = houses.price, np.random.default_rng(0)
+    copies = {
+        "same": price,
+        "thousands": (price / 1000).round(),
+        "cheapness": 1 / price,
+        "band": pd.qcut(price, 4, labels=["budget", "usual", "dear", "grand"]).astype(str),
+        "partial": np.log(price).where(random.random(len(price)) < 0.5),
+    }
+    honest = {
+        "valuation": price * random.lognormal(0, 0.05, len(price)),
+        "palace": price > price.quantile(0.99),
+        "street": random.integers(600, size=len(price)).astype(str) + " Street",
+    }
+    notes = online(houses.assign(**copies, **honest), terms="linear").diagnostics.notes
+    assert {note.split()[1] for note in notes if "gives the target away" in note} == set(copies)
+
+
 def test_collinear_columns_are_named():
     houses = simulate().eval("upstairs = area - 10 * age")
     assert any("area, age and upstairs are collinear" in note for note in online(houses).diagnostics.notes)
@@ -136,3 +155,11 @@ def test_king_county(real_data):
     scores = fit.evaluate(sales[test])
     assert scores.rmse_log <= 0.160 and 0.88 <= scores.coverage <= 0.92
     assert any("sqft_living, sqft_above and sqft_basement" in note for note in fit.diagnostics.notes)
+
+
+def test_the_design_holds_each_curves_own_shapes():
+    houses = simulate()
+    layout = pmr.scenario("house_prices", houses).scenario.layout
+    rows = layout.encoder.encode(houses.assign(area=2 * houses.area - 1500, age=houses.age.where(houses.age > 9)))
+    wanted, first = np.hstack([curve.basis(rows) @ curve.loadings for curve in layout.curves]), 1 + layout.sizes["beta"]
+    assert layout.design(rows, layout.joint())[:, first:] == pytest.approx(wanted, abs=1e-12)

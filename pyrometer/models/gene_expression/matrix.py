@@ -7,9 +7,9 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from pyrometer.data.columns import as_ids, as_numbers, column, find_column, is_named_as_id, kind_of, loose
+from pyrometer.data.columns import as_ids, column, find_column, is_named_as_id, kind_of, number_columns
 from pyrometer.data.records import stored
-from pyrometer.errors import InputError, unknown
+from pyrometer.errors import InputError
 
 
 @stored("gene_matrix")
@@ -59,20 +59,9 @@ class Matrix:
         return pd.Index(self.numeric)
 
     def _raw(self, table: pd.DataFrame) -> np.ndarray:
-        places = table.columns.get_indexer(self._index)
-        if (places < 0).any():
-            spelled = {loose(name): place for place, name in enumerate(table.columns)}
-            for missing in np.flatnonzero(places < 0):
-                if loose(self.numeric[missing]) not in spelled:
-                    raise unknown("column", self.numeric[missing], table.columns)
-                places[missing] = spelled[loose(self.numeric[missing])]
-        part = table.take(places, axis=1)
-        values = part.to_numpy()
-        if values.dtype.kind not in "biuf" or np.isinf(values).any():
-            values = np.array([as_numbers(cells, empty=True) for _, cells in part.items()]).reshape(-1, len(table)).T
         indicators = []
         for name, found in self.levels.items():
             labels = as_ids(column(table, name), empty=True)[:, None]
             known = np.isin(labels, found)
             indicators.append(np.where(known, labels == np.array(found, object), np.nan))
-        return np.column_stack([values.astype(float), *indicators])
+        return np.column_stack([number_columns(table, self._index), *indicators])

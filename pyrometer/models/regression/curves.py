@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 
@@ -11,6 +12,7 @@ from scipy import sparse
 from pyrometer.data.encoder import Encoded
 from pyrometer.data.records import stored
 
+_STACKED_ROWS = 512  # at once, which keeps the work in the cache
 _MASS = 0.2  # a value that this share of rows has, such as "none", may differ by a jump from its neighbour
 
 
@@ -100,6 +102,33 @@ class Curve:
         """basis(rows) @ loadings."""
         index, weight = _locate(self.axes, rows)
         return np.matmul(weight[:, None], self.loadings[index])[:, 0]
+
+
+class Stack:
+    """The `shapes` of many curves over one number each, side by side, with no pass through Python for each.
+
+    A linear spline is its height at the first knot, plus each rise times the share of its span that is passed.
+    """
+
+    def __init__(self, curves: Sequence[Curve]) -> None:
+        spans, width = max(len(curve.loadings) for curve in curves) - 1, max(curve.size for curve in curves)
+        self.columns = np.array([curve.axes[0].column for curve in curves])
+        self.starts, self.spans = np.zeros((len(curves), spans, 1)), np.ones((len(curves), spans, 1))
+        self.firsts, self.rises = np.zeros((len(curves), width, 1)), np.zeros((len(curves), width, spans))
+        self.used = np.arange(width) < [[curve.size] for curve in curves]
+        for j, curve in enumerate(curves):
+            knots = curve.axes[0].knots
+            self.starts[j, : len(knots) - 1, 0], self.spans[j, : len(knots) - 1, 0] = knots[:-1], np.diff(knots)
+            self.firsts[j, : curve.size, 0] = curve.loadings[0]
+            self.rises[j, : curve.size, : len(knots) - 1] = np.diff(curve.loadings, axis=0).T
+
+    def write(self, rows: Encoded, into: np.ndarray) -> None:
+        """Fill the first columns of `into`, which is (row, weight)."""
+        for start in range(0, len(rows), _STACKED_ROWS):
+            part = slice(start, start + _STACKED_ROWS)
+            values = rows.numbers[part].T[self.columns, None]
+            heights = self.firsts + self.rises @ ((values - self.starts) / self.spans).clip(0, 1)
+            into[part, : self.used.sum()] = np.where(np.isnan(values), 0, heights)[self.used].T
 
 
 def _locate(axes: tuple[Axis, ...], rows: Encoded) -> tuple[np.ndarray, np.ndarray]:

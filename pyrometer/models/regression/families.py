@@ -40,7 +40,9 @@ class Bernoulli(Family):
     noisy = False
 
     def loss(self, y: np.ndarray, mean: np.ndarray, variance: np.ndarray, noise: float) -> float:
-        return float((_WEIGHTS @ np.logaddexp(0, _points(mean, variance)) - y * mean).sum())
+        points = _points(mean, variance)
+        softplus = np.log1p(np.exp(-np.abs(points))) + points.clip(0)  # logaddexp is not vectorised
+        return float((_WEIGHTS @ softplus - y * mean).sum())
 
     def derivatives(
         self, y: np.ndarray, mean: np.ndarray, variance: np.ndarray, noise: float

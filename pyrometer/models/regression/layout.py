@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import takewhile
 
 import numpy as np
 
 from pyrometer.data.encoder import UNSEEN, Encoded, Encoder
 from pyrometer.data.records import stored
-from pyrometer.models.regression.curves import Curve
+from pyrometer.models.regression.curves import Curve, Stack
 
 JOINT_LEVELS = 200  # a category with more has its levels' uncertainty kept apart from the other weights'
 JOINT_BUDGET = 500  # and so has any that would take all the categories past this
@@ -73,6 +74,12 @@ class Layout:
     def curve_slices(self) -> dict[str, slice]:
         return slices({curve.name: curve.size for curve in self.curves})
 
+    @cached_property
+    def _stacked(self) -> tuple[Stack | None, tuple[Curve, ...]]:
+        """The curves over one number, which come first, and the surfaces."""
+        simple = list(takewhile(lambda curve: len(curve.axes) == 1, self.curves))
+        return Stack(simple) if simple else None, self.curves[len(simple) :]
+
     def joint(self, apart: Iterable[str] = ()) -> dict[str, int]:
         """The sizes of the sites whose covariance with each other is tracked."""
         excluded, spent = set(apart), 0
@@ -95,7 +102,10 @@ class Layout:
         design[:, 0] = 1
         if "beta" in where:
             design[:, where["beta"]] = self.features(rows)
-        for curve in self.curves:
+        stack, surfaces = self._stacked
+        if stack:
+            stack.write(rows, design[:, where["curves"]])
+        for curve in surfaces:
             design[:, where["curves"]][:, self.curve_slices[curve.name]] = curve.shapes(rows)
         for effect in self.effects:
             if effect.site in where:

@@ -10,6 +10,7 @@ from pyrometer.models.regression.curves import Axis, Curve
 from pyrometer.models.regression.evidence import Evidence, Prior
 from pyrometer.models.regression.families import Family
 from pyrometer.models.regression.layout import Effect, Layout
+from pyrometer.models.regression.leaks import copies
 from pyrometer.models.regression.newton import settle
 from pyrometer.models.regression.pairs import choose_pairs
 
@@ -58,9 +59,14 @@ def fit_pilot(layout: Layout, rows: Encoded, y: np.ndarray, family: Family, pair
     return layout, evidence
 
 
-def notes(encoder: Encoder, rows: Encoded) -> tuple[str, ...]:
+def notes(encoder: Encoder, rows: Encoded, y: np.ndarray) -> tuple[str, ...]:
     """What a user should know about the columns."""
     found = [
+        f"Column {name} gives the target away, as a copy or a recoding of it would, so the scores may be far too "
+        "good. Unless it is known before the target is, name it in ignore=."
+        for name in copies(encoder, rows, y)
+    ]
+    found += [
         f"Columns {', '.join(names[:-1])} and {names[-1]} are collinear, so their slopes are known only "
         "together. Predictions are not harmed; to read the slopes, ignore one of them."
         for names in _collinear(encoder, rows)

@@ -30,6 +30,7 @@ from pyrometer.models.regression.families import Family
 from pyrometer.models.regression.layout import Layout
 from pyrometer.models.regression.newton import settle
 from pyrometer.models.regression.online import Online, review_gaussian, too_long
+from pyrometer.models.regression.threads import threads_for
 
 FEWEST_ROWS = 3
 MOST_NUMBERS = 2000
@@ -118,10 +119,11 @@ class Regression(Scenario):
         encoder, groups, slopes = self._features(table)
         rows, y = encoder.encode(table), self.observed(table)
         smooth = self.terms == "smooth"
-        curves = pilot.smooth_curves(encoder, rows) if smooth else ()
-        layout = Layout(encoder, curves, pilot.level_effects(encoder, groups, slopes), *self.centre_and_unit(y))
-        learned = pilot.fit_pilot(layout, rows, y, self.family, self.pairs if curves else 0)
-        scenario = replace(self, learned=learned, notes=pilot.notes(encoder, rows), long=len(data) > len(table))
+        with threads_for(len(encoder.numbers)):
+            curves = pilot.smooth_curves(encoder, rows) if smooth else ()
+            layout = Layout(encoder, curves, pilot.level_effects(encoder, groups, slopes), *self.centre_and_unit(y))
+            learned = pilot.fit_pilot(layout, rows, y, self.family, self.pairs if curves else 0)
+            scenario = replace(self, learned=learned, notes=pilot.notes(encoder, rows, y), long=len(data) > len(table))
         if not scenario.long:
             return scenario._problem(table)
         if self.priors:  # refuse a prior that fits no site before the long pass
@@ -158,8 +160,9 @@ class Regression(Scenario):
     def filtered(self) -> Outcome:
         """The Gaussian posterior of all the rows seen so far."""
         given = arguments.matched(self.priors, self.layout)
-        prior = Prior(self.layout, tuned(self.layout, self.evidence, given) if given else self.evidence, given)
-        return Outcome(Belief.from_evidence(prior, self.family.noisy), review_gaussian(prior))
+        with threads_for(len(self.layout.spreads)):
+            prior = Prior(self.layout, tuned(self.layout, self.evidence, given) if given else self.evidence, given)
+            return Outcome(Belief.from_evidence(prior, self.family.noisy), review_gaussian(prior))
 
     def explain(self, posterior: Posterior, data: Data, level: float) -> pd.DataFrame:
         """Each term's share of each row's predictor (log amount or log odds), indexed by row and term."""
@@ -179,7 +182,8 @@ class Regression(Scenario):
     def predictor(self, posterior: Posterior, data: Data) -> tuple[pd.Index, np.ndarray, np.ndarray]:
         """The rows' index, and the mean and sd of each one's predictor."""
         belief, indexes, parts = self.belief(posterior), [], []
-        for table in in_order(data, _BATCH_ROWS):
+        width = 1 + len(self.layout.encoder.numbers) + len(self.layout.encoder.categories)
+        for table in in_order(data, _BATCH_CELLS // width):  # as long as may be, since each looks its ids up again
             indexes.append(table.index)
             parts.append(belief.predictor(self.layout, self.layout.encoder.encode(table)))
         mean, sd = np.hstack(parts)
@@ -234,7 +238,8 @@ class Regression(Scenario):
             layout = replace(layout, encoder=encoder)
             prior = Prior(layout, evidence.grown(layout, given), given)
             rounds = 1 if self.family.noisy else 4  # a Gaussian likelihood is its own quadratic
-            evidence, _ = settle(prior, rows, self.observed(table), self.family, rounds=rounds)
+            with threads_for(len(encoder.numbers)):
+                evidence, _ = settle(prior, rows, self.observed(table), self.family, rounds=rounds)
         return replace(self, learned=(layout, evidence))
 
     def _batches(self, data: Data) -> Iterator[pd.DataFrame]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
+import torch
 from scipy.special import expit, logit, ndtri
 
 from pyrometer.data.batches import Data
@@ -66,8 +67,9 @@ class YesNoRegression(Regression):
 def _probability(centre: np.ndarray, sd: np.ndarray) -> np.ndarray:
     """The mean and sd of sigmoid(Normal(centre, sd))."""
     parts = []
-    for rows in (slice(start, start + 4096) for start in range(0, len(sd), 4096)):
-        values = expit(centre[rows, None] + sd[rows, None] * _NODES)
+    for rows in (slice(start, start + 1024) for start in range(0, len(sd), 1024)):
+        values = centre[rows, None] + sd[rows, None] * _NODES
+        torch.from_numpy(values).sigmoid_()  # several times faster than SciPy's
         mean = (values @ _WEIGHTS).clip(0, 1)
         parts.append((mean, np.sqrt(np.square(values - mean[:, None]) @ _WEIGHTS)))
     return np.hstack(parts)
