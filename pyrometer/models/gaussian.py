@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
+import torch
 from scipy.special import ndtr, ndtri
 
 from pyrometer.diagnostics import scores
@@ -25,21 +26,31 @@ class Gaussians:
         """`COLUMNS`, for each row."""
         mean, doubt = self.means.mean(0, dtype=float), self.means.std(0, dtype=float)
         sd = np.sqrt(doubt**2 + np.square(self.noise).mean(0))
-        bounds = [self._quantile(share, mean, sd) for share in ((1 - level) / 2, (1 + level) / 2)]
-        return np.column_stack([mean, sd, doubt, *bounds])
+        unit = np.sqrt(2, dtype=np.float32) * self.noise
+        offsets = torch.from_numpy(((self.means - mean) / unit).astype(np.float32))
+        rates = torch.from_numpy((sd / unit).astype(np.float32))
+        below, above = (_reach(side * offsets, rates, (1 - level) / 2) for side in (1, -1))
+        return np.column_stack([mean, sd, doubt, mean - below * sd, mean + above * sd])
 
     def log_density(self, values: np.ndarray) -> np.ndarray:
         """At each draw, as (draw, row)."""
         return -0.5 * ((values - self.means) / self.noise) ** 2 - np.log(self.noise * np.sqrt(2 * np.pi))
 
-    def _quantile(self, share: float, mean: np.ndarray, sd: np.ndarray) -> np.ndarray:
-        """Newton's method on the probit of the distribution function, which is nearly a straight line."""
-        value = mean + sd * ndtri(share)
-        for _ in range(4):
-            probit = ndtri(np.clip(self.cdf(value), 1e-12, 1 - 1e-12))
-            slope = np.exp(self.log_density(value)).mean(0) * np.sqrt(2 * np.pi) * np.exp(probit**2 / 2)
-            value = value - np.clip((probit - ndtri(share)) / np.maximum(slope, 0.05 / sd), -sd, sd)
-        return value
+
+def _reach(offsets: torch.Tensor, rates: torch.Tensor, share: float) -> np.ndarray:
+    """For each row, the z at which the mean over draws of erfc(offset + rate z) / 2 is `share`.
+
+    Newton's method runs on the probit of that tail, which is nearly a straight line. Torch's erfc in float32 is
+    over ten times faster than SciPy's, and keeps its digits in the tail.
+    """
+    goal = ndtri(share)
+    reach = np.full(offsets.shape[1], -goal)
+    for _ in range(4):
+        at = torch.addcmul(offsets, rates, torch.from_numpy(reach).float()).clamp_(-9, 9)  # spares the underflow
+        probit = ndtri(np.clip(at.erfc().mean(0).numpy().astype(float) / 2, 1e-12, 1 - 1e-12))
+        slope = at.square_().neg_().exp_().mul_(rates).mean(0).numpy() * np.sqrt(2) * np.exp(probit**2 / 2)
+        reach += np.clip((probit - goal) / np.maximum(slope, 0.05), -1, 1)
+    return reach
 
 
 def point_scores(observed: np.ndarray, predicted: pd.DataFrame) -> dict[str, float]:

@@ -34,6 +34,7 @@ def test_cohorts_are_partly_pooled():
     kept = (predicted["mean"] - overall) / (table.retained / table.customers - overall)
     assert 0 < kept[table.customers.idxmin()] < 0.5 < kept[table.customers.idxmax()] < 1
     assert pmr.chance_above(fit, predicted.upper[0], table.cohort[0]) == pytest.approx(0.05, abs=0.012)
+    pd.testing.assert_frame_equal(fit.predict(table[5:2:-1]), predicted[5:2:-1])
     new = simulate(1, 200).assign(cohort="new")
     assert fit.evaluate(new).coverage > 0.8
     assert fit.evaluate(new).elpd > fit.scenario.baseline(table, new).scores.elpd

@@ -55,13 +55,14 @@ def _grown(side: Side, ids: Ids, random: np.random.Generator) -> np.ndarray:
 
 @dataclass(frozen=True)
 class _Turn:
-    """One side's part. `owner` and `other` index its ratings, new ones last, into `owners` and `others`."""
+    """One side's part. `owner` and `other` index its ratings, sorted by owner, into `owners` and `others`."""
 
     side: int
     owners: np.ndarray
     others: np.ndarray
     owner: np.ndarray
     other: np.ndarray
+    new: np.ndarray  # where the new ratings lie among them
     start: np.ndarray  # the owners' traits before the update
     scale: np.ndarray
     noisy: np.ndarray  # y + ε, as (draw, new rating)
@@ -73,19 +74,22 @@ class _Turn:
             np.unique(np.concatenate([past[each][relevant], new[each]]), return_inverse=True)
             for each in (side, 1 - side)
         )
-        return cls(side, owners, others, owner, other, traits[side][:, owners], scale, noisy)
+        order = owner.argsort(kind="stable")
+        places = order.argsort()[-noisy.shape[1] :]
+        return cls(side, owners, others, owner[order], other[order], places, traits[side][:, owners], scale, noisy)
 
     def take(self, traits: Pairs, precision: np.ndarray) -> None:
         """Move the owners' traits in place. Several draws go at once, as if each had owners of its own."""
-        count, new = len(self.start), slice(-self.noisy.shape[1], None)
+        count, sizes = len(self.start), np.bincount(self.owner)
+        owner, other = self.owner[self.new], self.other[self.new]
         for draws in np.array_split(np.arange(count), min(count, 1 + count * len(self.owner) // BATCH)):
             start, given = self.start[draws], traits[1 - self.side][draws[:, None], self.others]
-            surprise = np.zeros((len(draws), len(self.owner)))
-            surprise[:, new] = self.noisy[draws] - affinity(start[:, self.owner[new]], given[:, self.other[new]])
+            surprise = np.zeros((len(draws), len(self.owner)), np.float32)
+            surprise[:, self.new] = self.noisy[draws] - affinity(start.take(owner, 1), given.take(other, 1))
             given[..., 0] = 0  # the surprises are already net of the other side's bias
-            shift = np.arange(len(draws))[:, None]
-            owner, other = (_flat(self.owner + shift * len(self.owners)), _flat(self.other + shift * len(self.others)))
-            ratings = Ratings.by(owner, len(draws) * len(self.owners), other, _flat(surprise))
+            starts = torch.from_numpy(np.append(0, np.tile(sizes, len(draws)).cumsum()))
+            shifted = self.other + np.arange(len(draws))[:, None] * len(self.others)
+            ratings = Ratings(starts.int(), _flat(shifted).int(), _flat(surprise))
             weight = _flat(precision[draws[:, None], self.owners if self.side == USER else self.others])
             weights = (None, weight) if self.side == USER else (weight, None)
             prior = _flat(self.scale[draws, None].repeat(len(self.owners), 1) ** -2).T.contiguous()

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
-from scipy import stats
-from scipy.special import betaincc
+from scipy.special import betainc, betaincc, betaln, logsumexp, xlog1py, xlogy
 
 from pyrometer.data.columns import as_numbers, as_yes_no, column, find_column, has_column, refuse
 from pyrometer.data.encoder import UNSEEN, Category
@@ -26,9 +26,11 @@ from pyrometer.inference.scenario import Baseline, Scenario
 from pyrometer.models.retention.model import cohorts, one_rate
 from pyrometer.models.retention.simulate import simulate
 
-Rates = Callable[[int], np.ndarray]  # from a cohort's position to draws of its rate
+Rates = Callable[[np.ndarray], np.ndarray]  # from cohorts' totals, as (2, cohort), to their rates, as (cohort, draw)
 FEWEST_TO_SPLIT = 10  # rows
 _DRAWS = 4000
+_STRIDE = 16  # one sorted draw in so many gives a monotone function's mean, to within 0.002 of its range
+_CHUNK = 64  # cohorts whose draws are held at once
 
 
 @stored("retention")
@@ -70,14 +72,14 @@ class Retention(Scenario):
 
     def predict(self, posterior: Posterior, data: pd.DataFrame, level: float) -> pd.DataFrame:
         """The rate of each row's cohort. `sd` is that of whether one customer stays."""
-        distinct, inverse = np.unique(self._codes(data), return_inverse=True)
-        lines = []
-        for code in distinct:
-            rates = self._rates(posterior, code)
-            mean = rates.mean()
-            bounds = np.quantile(rates, [0.5 - level / 2, 0.5 + level / 2])
-            lines.append([mean, np.sqrt(mean * (1 - mean)), rates.std(), *bounds])
-        return pd.DataFrame(np.array(lines)[inverse], data.index, ["mean", "sd", "epistemic_sd", "lower", "upper"])
+
+        def summary(totals: np.ndarray) -> np.ndarray:
+            rates = np.sort(self._rates(posterior, totals))  # sorted, they give up their quantiles sooner
+            mean, bounds = rates.mean(1), np.quantile(rates, [0.5 - level / 2, 0.5 + level / 2], axis=1)
+            return np.column_stack([mean, np.sqrt(mean * (1 - mean)), rates.std(1), *bounds])
+
+        table = _by_distinct(summary, self._totals(self._codes(data)))
+        return pd.DataFrame(table, data.index, ["mean", "sd", "epistemic_sd", "lower", "upper"])
 
     def chance_above(self, posterior: Posterior, threshold: float, cohort: object = None) -> float:
         """The probability that the overall rate, or one cohort's, is above `threshold`."""
@@ -88,10 +90,10 @@ class Retention(Scenario):
                 raise unknown("cohort", cohort, self.known.levels if self.known else ())
         if cohort is None or not self._pooled:
             return float((posterior.pooled("rate") > threshold).mean())
-        return float(betaincc(*self._betas(posterior, code), threshold).mean())
+        return float(betaincc(*_betas(posterior, self._totals(np.array([code]))), threshold).mean())
 
     def score(self, posterior: Posterior, data: pd.DataFrame) -> pd.Series:
-        return _scores(*self._cases(data), lambda code: self._rates(posterior, code))
+        return _scores(self._cases(data), partial(self._rates, posterior))
 
     def outcomes(self, data: pd.DataFrame) -> np.ndarray:
         """The share of each row's customers who stayed."""
@@ -99,13 +101,16 @@ class Retention(Scenario):
         return retained / np.where(customers > 0, customers, np.nan)
 
     def pit(self, posterior: Posterior, data: pd.DataFrame) -> np.ndarray:
-        return _checks(*self._cases(data), lambda code: self._rates(posterior, code))[2]
+        return _checks(self._cases(data), partial(self._rates, posterior))[2]
 
     def baseline(self, train: pd.DataFrame, test: pd.DataFrame) -> Baseline:
         """Each cohort's own share, or everyone's for a new cohort, with half a customer added each way."""
-        customers, retained = np.column_stack([self.totals, self.totals.sum(1)])
-        shares = (retained + 0.5) / (customers + 1)
-        return Baseline("raw share", _scores(*self._cases(test), lambda code: shares[[code]]))
+
+        def shares(totals: np.ndarray) -> np.ndarray:
+            customers, retained = np.where(totals[0] > 0, totals, self.totals.sum(1, keepdims=True))
+            return ((retained + 0.5) / (customers + 1))[:, None]
+
+        return Baseline("raw share", _scores(self._cases(test), shares))
 
     @property
     def _pooled(self) -> bool:
@@ -137,40 +142,57 @@ class Retention(Scenario):
         refuse(stayed, counts[1] > counts[0], f"which is more than its {both[0].name!r}", "Are the two swapped?")
         return counts
 
-    def _cases(self, data: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
+    def _totals(self, codes: np.ndarray) -> np.ndarray:
+        """(2, row): the training totals of each row's cohort, which are all that its rate depends on."""
+        return self.totals[:, codes] * (codes != UNSEEN)
+
+    def _cases(self, data: pd.DataFrame) -> np.ndarray:
+        """(4, row): the totals of its cohort and then its own counts, for each row that has customers."""
         counts = self._counts(data)
         if not counts[0].any():
             raise InputError("There are no customers in these rows, so there is nothing to score.")
-        return self._codes(data)[counts[0] > 0], counts[:, counts[0] > 0]
+        return np.vstack([self._totals(self._codes(data)), counts])[:, counts[0] > 0]
 
-    def _betas(self, posterior: Posterior, code: int) -> tuple[np.ndarray, np.ndarray]:
-        """For each draw, the parameters of the Beta that one cohort's rate has."""
-        rate, concentration = (posterior.pooled(site, _DRAWS) for site in ("rate", "concentration"))
-        customers, retained = (0, 0) if code == UNSEEN else self.totals[:, code]
-        return rate * concentration + retained, (1 - rate) * concentration + customers - retained
-
-    def _rates(self, posterior: Posterior, code: int) -> np.ndarray:
+    def _rates(self, posterior: Posterior, totals: np.ndarray) -> np.ndarray:
+        """Each cohort's draws start from one seed, so that they do not depend on what else is asked for."""
         if not self._pooled:
-            return posterior.pooled("rate", _DRAWS)
-        return np.random.default_rng(0).beta(*(np.resize(each, _DRAWS) for each in self._betas(posterior, code)))
+            return np.tile(posterior.pooled("rate", _DRAWS).astype(float), (totals.shape[1], 1))
+        stayed, left = _betas(posterior, totals)
+        draws = np.arange(_DRAWS) % stayed.shape[1]
+        return np.array([np.random.default_rng(0).beta(a[draws], b[draws]) for a, b in zip(stayed, left, strict=True)])
 
 
-def _checks(codes: np.ndarray, counts: np.ndarray, rates: Rates) -> tuple[np.ndarray, ...]:
+def _betas(posterior: Posterior, totals: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The parameters of the Beta that each cohort's rate has, as (cohort, draw)."""
+    rate, concentration = (posterior.pooled(site, _DRAWS) for site in ("rate", "concentration"))
+    customers, retained = totals[..., None]
+    return rate * concentration + retained, (1 - rate) * concentration + customers - retained
+
+
+def _by_distinct(answer: Callable[[np.ndarray], np.ndarray], cases: np.ndarray) -> np.ndarray:
+    """A line of `answer` for each column of `cases`, worked out once for equal columns."""
+    inverse = pd.DataFrame(cases.T).groupby(list(range(len(cases)))).ngroup().to_numpy()
+    distinct = cases[:, np.unique(inverse, return_index=True)[1]]
+    return np.vstack([answer(distinct[:, at : at + _CHUNK]) for at in range(0, distinct.shape[1], _CHUNK)])[inverse]
+
+
+def _checks(cases: np.ndarray, rates: Rates) -> tuple[np.ndarray, ...]:
     """Each row's predicted share, log predictive probability and randomised PIT."""
-    cases, inverse = np.unique(np.vstack([codes, counts]), axis=1, return_inverse=True)
-    lines = []
-    for code, customers, retained in cases.T:
-        draws = rates(int(code))
-        below, exactly = (
-            stats.binom.cdf(retained - 1, customers, draws),
-            stats.binom.logpmf(retained, customers, draws),
-        )
-        lines.append([draws.mean(), scores.elpd(exactly[:, None]), below.mean()])
-    share, log_chance, below = np.array(lines)[inverse.ravel()].T
-    return share, log_chance, below + np.random.default_rng(0).random(len(codes)) * np.exp(log_chance)
+
+    def binomial(cases: np.ndarray) -> np.ndarray:
+        draws, (customers, retained) = rates(cases[:2]), cases[2:, :, None]
+        left = customers - retained
+        ways = -np.log1p(customers) - betaln(retained + 1, left + 1)
+        log_chance = logsumexp(ways + xlogy(retained, draws) + xlog1py(left, -draws), 1) - np.log(draws.shape[1])
+        spaced = np.sort(draws)[:, (draws.shape[1] - 1) % _STRIDE // 2 :: _STRIDE]
+        below = np.where(retained > 0, betainc(left + 1, np.maximum(retained, 1), 1 - spaced), 0)
+        return np.column_stack([draws.mean(1), log_chance, below.mean(1)])
+
+    share, log_chance, below = _by_distinct(binomial, cases).T
+    return share, log_chance, below + np.random.default_rng(0).random(len(share)) * np.exp(log_chance)
 
 
-def _scores(codes: np.ndarray, counts: np.ndarray, rates: Rates) -> pd.Series:
-    share, log_chance, pit = _checks(codes, counts, rates)
+def _scores(cases: np.ndarray, rates: Rates) -> pd.Series:
+    share, log_chance, pit = _checks(cases, rates)
     inside = float(np.mean(np.abs(pit - 0.5) <= 0.45))
-    return pd.Series({"elpd": log_chance.mean(), "rmse": scores.rmse(counts[1] / counts[0], share), "coverage": inside})
+    return pd.Series({"elpd": log_chance.mean(), "rmse": scores.rmse(cases[3] / cases[2], share), "coverage": inside})

@@ -19,7 +19,9 @@ def relabelled(draws: Sites, centres: np.ndarray, sites: Iterable[str], labels: 
     for site in sites:
         result[site] = np.take_along_axis(draws[site], order.reshape(order.shape + (1,) * (draws[site].ndim - 3)), 2)
     if labels in draws:
-        result[labels] = np.take_along_axis(order.argsort(2), draws[labels].astype(int), 2)
+        result[labels], numbers = np.empty_like(draws[labels]), order.argsort(2)
+        for draw in np.ndindex(order.shape[:2]):  # all at once would hold two more copies of the largest site
+            result[labels][draw] = numbers[draw][draws[labels][draw].astype(int, copy=False)]
     return result
 
 
