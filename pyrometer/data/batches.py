@@ -12,7 +12,6 @@ from typing import TypeAlias
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from pyrometer.data.columns import column, find_column
 from pyrometer.data.tables import PARQUET, Source, read_table, reading
@@ -29,6 +28,8 @@ def read_batches(source: Source | Batches) -> pd.DataFrame | Batches:
     if isinstance(source, Batches):
         return source
     if isinstance(source, str | Path) and Path(source).suffix.lower() in PARQUET:
+        import pyarrow.parquet as pq
+
         path = Path(source).expanduser().absolute()
         with reading(path), path.open("rb") as stream:
             rows = pq.read_metadata(stream).num_rows
@@ -79,6 +80,8 @@ class Batches:
                 yield table
 
     def _records(self, names: list[str] | None = None) -> Iterator[pa.RecordBatch]:
+        import pyarrow.parquet as pq
+
         with reading(self.path), self.path.open("rb") as stream, pq.ParquetFile(stream, pre_buffer=False) as file:
             end = 0
             for record in file.iter_batches(_BATCH_CELLS // file.metadata.num_columns + 1, columns=names):

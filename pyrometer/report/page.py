@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import pandas as pd
 from markupsafe import Markup
+from matplotlib.backends.backend_svg import FigureCanvasSVG
 from matplotlib.figure import Figure
 
 from pyrometer.data.archive import PathLike
@@ -18,7 +19,7 @@ from pyrometer.models.bimodal import MEANS, WEIGHTS
 from pyrometer.report import plot
 from pyrometer.report.pictures import PICTURES, caption
 from pyrometer.report.style import in_style
-from pyrometer.report.verdict import TEMPLATES, verdict_html
+from pyrometer.report.verdict import template, verdict_html
 from pyrometer.report.view import View, view_of
 
 Draw = Callable[[View], Figure]
@@ -83,7 +84,7 @@ def page(comparison: Comparison) -> str:
         plans = _CHAPTERS | {"The answer": [(draw, heading, caption(draw)) for heading, draw in own.items()]}
         chapters = {title: list(_plates(view, plan)) for title, plan in plans.items()}
     sliders = problem.scenario and problem.name == "bimodal" and not problem.scenario.priors
-    return TEMPLATES.get_template("page.html").render(
+    return template("page.html").render(
         name=problem.name,
         facts=list(_facts(comparison)),
         verdict=Markup(verdict_html(comparison)),
@@ -121,6 +122,7 @@ def _svg(figure: Figure) -> Markup:
     with in_style(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")  # the browser has them
         unsigned = dict.fromkeys(["Creator", "Date", "Format", "Type"])
-        figure.savefig(buffer, format="svg", dpi=160, metadata=unsigned)
+        figure.set_dpi(160)
+        FigureCanvasSVG(figure).print_svg(buffer, metadata=unsigned)  # savefig would draw it twice
     drawing = buffer.getvalue()
     return Markup(drawing[drawing.index("<svg") :])

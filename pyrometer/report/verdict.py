@@ -1,22 +1,15 @@
 """The head of the report, which is also what a notebook shows: what to use, and what the rest get wrong."""
 
-from typing import NamedTuple
+from functools import cache
+from typing import Any, NamedTuple
 
 import pandas as pd
-from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from pyrometer.diagnostics.holdout import HIGHER_IS_BETTER
 from pyrometer.inference.comparison import FIGURES, Comparison
 from pyrometer.report.colours import MUTED, colours_of
 from pyrometer.report.text import figures
 
-TEMPLATES = Environment(
-    loader=PackageLoader("pyrometer.report"),
-    autoescape=True,
-    undefined=StrictUndefined,
-    trim_blocks=True,
-    lstrip_blocks=True,
-)
 _MEANINGS = {
     "seconds": "Time to fit, without the checks",
     "elbo": "Evidence lower bound: among guides, higher is closer to the posterior",
@@ -40,6 +33,17 @@ class Entry(NamedTuple):
     bar: float
 
 
+@cache
+def template(name: str) -> Any:
+    from jinja2 import Environment, PackageLoader, StrictUndefined  # only pages and notebooks need it
+
+    loader = PackageLoader("pyrometer.report")
+    settings = Environment(
+        loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    return settings.get_template(name)
+
+
 def verdict_html(comparison: Comparison) -> str:
     table, best, shades = comparison.table, comparison.best, colours_of(comparison.fits)
     entries = [
@@ -54,7 +58,7 @@ def verdict_html(comparison: Comparison) -> str:
     ]
     order = ["best", "ok", "doubt", "failed", "baseline"]
     shown = figures(comparison).loc[table.seconds.notna()]
-    return TEMPLATES.get_template("verdict.html").render(
+    return template("verdict.html").render(
         best=best,
         summary=_summary(comparison),
         entries=sorted(entries, key=lambda entry: order.index(entry.kind)),
