@@ -3,7 +3,6 @@
 import os
 import sys
 from pathlib import Path
-from time import perf_counter
 
 import numpy as np
 import pandas as pd
@@ -17,12 +16,6 @@ def simulated():
     fit = pmr.fit(pmr.scenario("gene_expression", table), seed=0)
     found = pmr.genes(fit).head(5).index.isin(truth.index[truth != 0]).sum()
     print(f"simulator: {fit.seconds:.0f} s, {found} of the top 5 genes are true, {fit.diagnostics}")
-    row, times = table[:1].copy(), []
-    for _ in range(20):
-        began = perf_counter()
-        fit.predict(row)
-        times.append(perf_counter() - began)
-    print(f"one row: {1000 * np.median(times):.1f} ms")
 
 
 def riboflavin():

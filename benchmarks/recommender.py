@@ -84,27 +84,15 @@ def cold_start(seeds=20, rounds=40, visitors=50):
         )
 
 
-def latency():
-    table, _ = ratings(0, users=2000, items=100_000, count=1_000_000, rank=10)
-    fit, row = (pmr.fit(pmr.scenario("recommender", table), seed=0), table[:1].astype({"user": str, "item": str}))
-    print(f"1 million ratings of 100,000 items: {fit.seconds:.0f} s")
-    for label, call in {
-        "top 10 by Thompson": lambda: pmr.recommend(fit, "u1", 10),
-        "top 10 by mean": lambda: pmr.recommend(fit, "u1", 10, "mean"),
-        "one row": lambda: fit.predict(row),
-        "update with one row": lambda: fit.update(row),
-    }.items():
-        times = [1000 * timed(call)[1] for _ in range(11)]
-        print(f"{label}: {np.median(times):.1f} ms (the first call, {times[0]:.0f} ms)")
+def scale(count=10_000_000):
+    """The peak includes the simulated table."""
+    table, truth = ratings(0, users=count * 7 // 1000, items=count // 1000, count=count + 20_000, rank=10)
+    fit, seconds = timed(lambda: pmr.fit(pmr.scenario("recommender", table[:count]), seed=0))
+    rmse, peak = fit.evaluate(table[count:]).rmse, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    print(f"{count:,} ratings: {seconds:.0f} s, {peak / 2**20:.1f} GB, RMSE {rmse:.3f} (noise {truth.noise})")
 
 
-def scale():
-    table, truth = ratings(0, users=70_000, items=10_000, count=10_020_000, rank=10)
-    fit, seconds = timed(lambda: pmr.fit(pmr.scenario("recommender", table[:10_000_000]), seed=0))
-    rmse, peak = fit.evaluate(table[10_000_000:]).rmse, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    print(f"10 million ratings: {seconds:.0f} s, {peak / 2**20:.1f} GB, RMSE {rmse:.3f} (noise {truth.noise})")
-
-
-PARTS = {part.__name__: part for part in (accuracy, normal, cold_start, latency, scale)}
-for part in sys.argv[1:] or PARTS:
-    PARTS[part]()
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (accuracy, normal, cold_start, scale)}
+    for name in sys.argv[1:] or parts:
+        parts[name]()

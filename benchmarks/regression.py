@@ -1,6 +1,6 @@
 """Quality and time of house_prices, ctr and credit_risk on public data. Test rows are i % 5 == 4.
 
-PYROMETER_DATA=... python benchmarks/regression.py [tables] [stream] [updates] [width] [parquet]
+PYROMETER_DATA=... python benchmarks/regression.py [tables] [stream] [updates] [parquet]
 """
 
 import os
@@ -11,7 +11,6 @@ from multiprocessing import get_context
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from time import perf_counter
-from timeit import repeat
 
 import numpy as np
 import pandas as pd
@@ -77,8 +76,6 @@ def tables():
         print(f"  baseline: {show(fit.scenario.baseline(train, test).scores)}")
         additive = pmr.fit(pmr.scenario(name, train, pairs=0, **options), "online")
         print(f"  no pairs (online): {show(additive.evaluate(test))}")
-        row = test[:1]
-        print(f"  one row: {1000 * np.median(repeat(lambda: fit.predict(row), number=1)):.1f} ms")  # noqa: B023
         if name == "credit_risk":
             decided, defaulted = pmr.triage(fit, test, 5, 1, budget=0.1), test[options["target"]]
             cost = np.where(decided.probability < 1 / 6, 5 * defaulted, 1 - defaulted)
@@ -111,18 +108,11 @@ def updates():
     print(f"10,000-row update: first {seconds[0]:.2f} s, 100th {seconds[-1]:.2f}, worst {max(seconds):.2f}")
 
 
-def width():
-    for rows in (10_000, 100_000, 1_000_000):
-        clicks = simulate(rows=rows, users=rows // 20)
-        fit, seconds = timed(online_fit, clicks, **PERSONAL)
-        print(f"{rows:,} rows: online fit {seconds:.2f} s, predict {timed(fit.predict, clicks)[1]:.2f} s")
-
-
-def write_clicks(folder):
-    clicks, truth = simulate_with_truth(rows=10_100_000, users=1_000_000)
-    clicks[:10_000_000].to_parquet(f"{folder}/train.parquet", index=False)
-    clicks[10_000_000:].to_parquet(f"{folder}/test.parquet", index=False)
-    return log_loss(clicks.clicked[10_000_000:], truth.probability[10_000_000:])
+def write_clicks(folder, rows):
+    clicks, truth = simulate_with_truth(rows=rows + 100_000, users=rows // 10)
+    clicks[:rows].to_parquet(f"{folder}/train.parquet", index=False)
+    clicks[rows:].to_parquet(f"{folder}/test.parquet", index=False)
+    return log_loss(clicks.clicked[rows:], truth.probability[rows:])
 
 
 def fit_clicks(folder):
@@ -131,13 +121,13 @@ def fit_clicks(folder):
     return f"{seconds:.0f} s, {peak:.2f} GB; {show(fit.evaluate(pd.read_parquet(f'{folder}/test.parquet')))}"
 
 
-def parquet():
+def parquet(rows=10_000_000):
     with TemporaryDirectory() as folder, ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as fresh:
-        truth = fresh.submit(write_clicks, folder).result()
-        print(f"10 million rows: {fresh.submit(fit_clicks, folder).result()} (truth {truth:.4f})")
+        truth = fresh.submit(write_clicks, folder, rows).result()
+        print(f"{rows:,} rows: {fresh.submit(fit_clicks, folder).result()} (truth {truth:.4f})")
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (tables, stream, updates, width, parquet)}
+    parts = {part.__name__: part for part in (tables, stream, updates, parquet)}
     for name in sys.argv[1:] or parts:
         parts[name]()

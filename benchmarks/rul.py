@@ -4,7 +4,7 @@ import os
 import sys
 from functools import partial
 from pathlib import Path
-from time import perf_counter, process_time
+from time import process_time
 
 import numpy as np
 import pandas as pd
@@ -73,12 +73,6 @@ def running():
         predicted = fit.predict(test)
         bias, covered = ((predicted["mean"] - life).mean(), life.between(predicted.lower, predicted.upper).mean())
         print(f"{label}: bias {bias:+.2f} on a mean life of {life.mean():.1f}, coverage {covered:.3f}")
-    row, times = test[:1].copy(), []
-    for _ in range(30):
-        began = perf_counter()
-        fit.predict(row)
-        times.append(perf_counter() - began)
-    print(f"one row: {1000 * np.median(times):.1f} ms")
 
 
 def last_layer():

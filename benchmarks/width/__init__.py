@@ -1,0 +1,1 @@
+"""Every scenario, method and call, timed at two sizes."""
