@@ -1,5 +1,6 @@
 """What users call: turns names into objects."""
 
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import fields, replace
 from typing import Any, get_args
@@ -155,7 +156,7 @@ def _seed(seed: Any) -> int:
 def _context(seed: int, device: str | torch.device, engine: Engine, progress: bool | None) -> Context:
     if engine not in get_args(Engine):
         raise unknown("engine", engine, get_args(Engine))
-    if str(device).partition(":")[0] not in ("cpu", "cuda"):
+    if not re.fullmatch(r"(cpu|cuda)(:\d+)?", str(device)):
         raise unknown("device", str(device), ["cpu", "cuda"])
     place = torch.device(device)
     if place.type == "cuda" and (place.index or 0) >= torch.cuda.device_count():

@@ -1,4 +1,5 @@
 import os
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,17 @@ def real_data():
     if not os.environ.get("PYROMETER_DATA"):
         pytest.skip("PYROMETER_DATA is not set")
     return Path(os.environ["PYROMETER_DATA"])
+
+
+@pytest.fixture
+def gpu():
+    """A real GPU where there is one, and otherwise the stand-in."""
+    import torch  # not before the number of threads is set
+
+    from tests.standin_gpu import standin_gpu
+
+    with nullcontext() if torch.cuda.is_available() else standin_gpu():
+        yield torch.device("cuda")
 
 
 def pytest_configure(config):

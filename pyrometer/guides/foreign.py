@@ -1,6 +1,7 @@
 """Any Pyro guide, behind the interface of pyrometer's own."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -87,9 +88,7 @@ class Foreign(Guide):
     def objective(self, step: Step) -> Tensor:
         if self.elbo is not None:
             with rows(step.batches):
-                return -self.elbo.differentiable_loss(
-                    self.models[0], self.given[0], *self.space.args, **self.space.kwargs
-                )
+                return -self.space.run(partial(self.elbo.differentiable_loss, self.models[0], self.given[0]))
         return super().objective(step) if self.is_smooth else scored(lambda: self._particle(step))
 
     def _particle(self, step: Step) -> Particle:

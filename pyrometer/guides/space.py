@@ -1,7 +1,7 @@
 """A model as a density over one flat unconstrained vector."""
 
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -17,6 +17,11 @@ from pyrometer.guides.placed import Placed
 from pyrometer.guides.plates import rows
 from pyrometer.guides.supports import to_support
 from pyrometer.guides.survey import Latent, survey
+
+
+def placing(device: torch.device) -> AbstractContextManager[Any]:
+    """For the user's code: on a GPU, the tensors that it makes go there too."""
+    return nullcontext() if device.type == "cpu" else device
 
 
 class Space:
@@ -60,8 +65,8 @@ class Space:
         return self.run(self.model)
 
     def run(self, fn: Callable[..., Any]) -> Any:
-        """The model or a guide, on the model's arguments. On a GPU, the tensors that it makes go there too."""
-        with nullcontext() if self.device.type == "cpu" else self.device:
+        """The model or a guide, on the model's arguments."""
+        with placing(self.device):
             return fn(*self.args, **self.kwargs)
 
     def flat(self, field: Callable[[Latent], Tensor]) -> Tensor:

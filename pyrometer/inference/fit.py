@@ -144,7 +144,9 @@ class Fit:
             if size:
                 groups["log_likelihood"] = dict(log_likelihood(problem, groups["posterior"], self.params, self.context))
         groups = {group: values for group, values in groups.items() if values}
-        return arviz.from_dict(**groups) if arviz.__version__.startswith("0.") else arviz.from_dict(groups)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*(More chains|dimension to be longer)")  # as a GPU's run has
+            return arviz.from_dict(**groups) if arviz.__version__.startswith("0.") else arviz.from_dict(groups)
 
     @property
     def _title(self) -> str:

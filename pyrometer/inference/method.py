@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Literal, Protocol
 
@@ -41,9 +41,8 @@ class Context:
     @contextmanager
     def isolated(self) -> Iterator[None]:
         """A seeded generator, an empty parameter store and no handlers, with the user's put back afterwards."""
-        gpus = [self.device] if self.device.type == "cuda" else []
-        with torch.random.fork_rng(gpus), pyro.get_param_store().scope(), pyro.validation_enabled(False):
-            torch.manual_seed(self.seed)
+        with self._devices(), pyro.get_param_store().scope(), pyro.validation_enabled(False):
+            reseed(self.seed, self.device)
             # Ctrl-C inside a handler can leave Pyro's two stacks in disorder.
             stacks = (runtime._PYRO_STACK, runtime._DIM_ALLOCATOR._stack)
             before = [list(stack) for stack in stacks]
@@ -53,6 +52,26 @@ class Context:
                 yield
             finally:
                 stacks[0][:], stacks[1][:] = before
+
+    @contextmanager
+    def _devices(self) -> Iterator[None]:
+        """Generators are forked, its GPU is the current one, and the default device is the CPU."""
+        gpus = [self.device] if self.device.type == "cuda" else []
+        with torch.random.fork_rng(gpus, device_type="cuda"), ExitStack() as stack:
+            if gpus:
+                stack.enter_context(torch.cuda.device(self.device))
+                stack.enter_context(torch.autograd.set_multithreading_enabled(False))  # a trace follows one thread
+            if torch.get_default_device().type != "cpu":
+                stack.enter_context(torch.device("cpu"))
+            yield
+
+
+def reseed(seed: int, device: torch.device) -> None:
+    """Seed the CPU's generator and `device`'s. `torch.manual_seed` would seed every other GPU's too."""
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        with torch.cuda.device(device):
+            torch.cuda.manual_seed(seed)
 
 
 @dataclass(frozen=True)
@@ -66,6 +85,12 @@ class Outcome:
     params: Sites = field(default_factory=dict)  # the `pyro.param`s that it learned
     check_seconds: float = 0.0
     method: "Method | None" = None  # the one that ran, if this one chose among others
+
+    def from_cpu(self, name: str, context: Context) -> "Outcome":
+        """For work that was done on the CPU: it says so, if a GPU was asked for."""
+        if context.device.type == "cpu":
+            return self
+        return replace(self, reason=" and ".join(filter(None, [f"{name} ran on the CPU", self.reason])))
 
 
 class Method(Protocol):
@@ -82,5 +107,5 @@ def identified(problem: Problem, draws: Sites) -> Sites:
     """The quantities on which to check and compare fits of `problem`."""
     if problem.scenario:
         return problem.scenario.identified(draws)
-    with Context().isolated():
+    with Context(device=problem.device).isolated():
         return without_labels(problem, draws)

@@ -10,6 +10,7 @@ from torch import Tensor
 from pyrometer.data.records import stored
 from pyrometer.diagnostics.findings import Diagnostics
 from pyrometer.errors import InputError
+from pyrometer.guides.space import placing
 from pyrometer.inference.engine import Batched, Bundle, Layout
 from pyrometer.inference.method import Context
 from pyrometer.inference.metric import Metric, diagonal
@@ -115,7 +116,8 @@ class _Hastings:
         self.decide = Batched(lambda old, new, proposed: accept(old, new, proposed["correction"]), trusted=True)
 
     def _offers(self, values: dict[str, Tensor]) -> Mapping[str, Any]:
-        offers = self.proposal(dict(values))
+        with placing(self.target.space.device):
+            offers = self.proposal(dict(values))
         if not isinstance(offers, Mapping) or offers.keys() != values.keys():
             raise InputError(f"The proposal must return a dict with a distribution for each of {', '.join(values)}.")
         return offers

@@ -17,7 +17,6 @@ from pyrometer.errors import InputError
 from pyrometer.guides.amortized import Amortized
 from pyrometer.guides.joint import Site, is_deterministic, log_prob, sample_sites
 from pyrometer.guides.plates import rows
-from pyrometer.guides.space import Space
 from pyrometer.guides.supports import unwrapped
 from pyrometer.guides.survey import own_dtype
 from pyrometer.inference.approximation import Approximation, Encoded, as_chain
@@ -25,7 +24,7 @@ from pyrometer.inference.engine import Batched, Layout
 from pyrometer.inference.method import Context
 from pyrometer.inference.posterior import Posterior, Sites
 from pyrometer.inference.problem import Problem
-from pyrometer.inference.target import in_blocks
+from pyrometer.inference.target import in_blocks, space_of
 
 
 class _Fitted(Messenger):
@@ -38,6 +37,7 @@ class _Fitted(Messenger):
     def __init__(self, values: Mapping[str, Tensor], params: Sites, predicting: bool, double: bool) -> None:
         super().__init__()
         self.values, self.params, self.predicting, self.double = values, params, predicting, double
+        self.device = next(iter(values.values())).device
         self.lent: dict[nn.Parameter, Tensor] = {}
 
     def __exit__(self, *error: Any) -> None:
@@ -47,7 +47,7 @@ class _Fitted(Messenger):
 
     def _pyro_param(self, site: Site) -> None:
         if site["name"] in self.params:
-            site["value"] = torch.as_tensor(self.params[site["name"]])
+            site["value"] = torch.as_tensor(self.params[site["name"]], device=self.device)
             module_own = site["args"][-1]
             if isinstance(module_own, nn.Parameter) and site["kwargs"].get("constraint") in (
                 None,
@@ -70,7 +70,9 @@ class _Fitted(Messenger):
 def _over_draws(problem: Problem, draws: Sites, one: Callable[..., dict[str, Tensor]], context: Context) -> Sites:
     """`one(values, double)` for each draw, where `double` says whether to leave the values in float64."""
     chains, count = next(iter(draws.values())).shape[:2]
-    values = {name: torch.as_tensor(np.array(each)).flatten(0, 1) for name, each in draws.items()}
+    values = {
+        name: torch.as_tensor(np.array(each), device=problem.device).flatten(0, 1) for name, each in draws.items()
+    }
     layout = Layout.of(values, leading=1)
     flat = layout.pack(values, leading=1)
     with context.for_checks().isolated(), torch.no_grad():
@@ -79,7 +81,7 @@ def _over_draws(problem: Problem, draws: Sites, one: Callable[..., dict[str, Ten
         results = in_blocks(
             Batched(lambda row: one(layout.unpack(row), double), context.for_checks().engine), flat, size
         )
-    return {name: each.reshape(chains, count, *each.shape[1:]).numpy() for name, each in results.items()}
+    return {name: each.reshape(chains, count, *each.shape[1:]).numpy(force=True) for name, each in results.items()}
 
 
 def _in_either_dtype(problem: Problem, one: Callable[..., Any], values: Mapping[str, Tensor]) -> tuple[Any, bool]:
@@ -110,7 +112,7 @@ def review_ranges(problem: Problem, draws: Sites, params: Sites) -> Diagnostics:
 
     found: list[str] = []
     for index in (0, -1, next(iter(draws.values())).shape[1] // 2):
-        values = {name: torch.tensor(each[0, index]) for name, each in draws.items()}
+        values = {name: torch.tensor(each[0, index], device=problem.device) for name, each in draws.items()}
         with suppress(RuntimeError):  # such as a Cholesky factor that the fit found in float64, and float32 cannot
             found += _in_either_dtype(problem, out_of_range, values)[0]
     return check(
@@ -125,7 +127,7 @@ def predictive(problem: Problem, posterior: Posterior, params: Sites, context: C
 
     An amortized guide does read them, to infer the new rows' own latents.
     """
-    draws = posterior.draws()
+    problem, draws = problem.to(context.device), posterior.draws()
     if isinstance(posterior, Approximation) and isinstance(posterior.guide, Amortized):
         posterior = posterior.storable()
     if isinstance(posterior, Encoded):
@@ -146,13 +148,14 @@ def predictive(problem: Problem, posterior: Posterior, params: Sites, context: C
 def _encoded(problem: Problem, posterior: Encoded, context: Context) -> Sites:
     """Draws of the new rows' own latents; none if these rows come without their observations."""
     with context.isolated():
-        space = Space(problem.model, *problem.args, **problem.kwargs)
+        space = space_of(problem, context)
         if not space.found.observed.keys() >= set(posterior.observed):
             return {}
         guide = Amortized.restored(space, posterior.encoder)
         count = next(iter(posterior.values.values())).shape[1]
         with torch.no_grad():
-            drawn = in_blocks(Batched(lambda _: guide.propose({})[0].values), torch.zeros(count, 1), space.size)
+            numbers = torch.zeros(count, 1, device=space.device)
+            drawn = in_blocks(Batched(lambda _: guide.propose({})[0].values), numbers, space.size)
     return as_chain({name: each for name, each in drawn.items() if name not in guide.shared})
 
 
@@ -171,6 +174,7 @@ def _require_same_shapes(sites: list[Site], values: Mapping[str, Tensor]) -> Non
 
 def log_likelihood(problem: Problem, draws: Sites, params: Sites, context: Context) -> Sites:
     """Each observed site's log density, observation by observation, as (chain, draw, ...)."""
+    problem = problem.to(context.device)
 
     def one(values: dict[str, Tensor], double: bool) -> dict[str, Tensor]:
         with rows(), poutine.trace() as tracer, _Fitted(values, params, False, double):

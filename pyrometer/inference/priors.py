@@ -26,7 +26,7 @@ class WithPriors:
 
     def check(self, *args: Any, **kwargs: Any) -> None:
         """Refuse a name that is no latent site of the model, and a prior that does not fit its site."""
-        with torch.random.fork_rng():
+        with torch.random.fork_rng([]):
             space = Space(self, *args, **kwargs)
         latent = [*space.latents, *space.discrete]
         for name in self.priors:

@@ -6,9 +6,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 
 from pyrometer.errors import InputError
+from pyrometer.guides.space import placing
+from pyrometer.inference.moving import Mover
 from pyrometer.inference.priors import WithPriors
 from pyrometer.inference.scenario import Scenario
 
@@ -18,6 +20,8 @@ class Problem:
 
     scenario: Scenario | None = None
     data: Any = None
+    origin: Problem | None = None  # if `to` made it: the user's own, and what moved that
+    mover: Mover | None = None
 
     def __init__(self, model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
         if not callable(model):
@@ -39,13 +43,20 @@ class Problem:
 
     def __call__(self) -> Any:
         """Run the model on its arguments."""
-        return self.model(*self.args, **self.kwargs)
+        with placing(self.device):
+            return self.model(*self.args, **self.kwargs)
+
+    @property
+    def device(self) -> torch.device:
+        return self.mover.device if self.mover else torch.device("cpu")
 
     def to(self, device: torch.device) -> Problem:
-        """The same problem, with its tensor arguments on `device`."""
-        args, kwargs = tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), (self.args, self.kwargs))
-        moved = Problem(self.model, *args, **kwargs)
-        moved.scenario, moved.data = self.scenario, self.data
+        """The same problem, with the tensors of its model and its arguments on `device`."""
+        if self.mover and self.mover.device == device:
+            return self
+        mover = Mover(device)
+        moved = Problem(mover(self.model), *mover(self.args), **mover(self.kwargs))
+        moved.scenario, moved.data, moved.origin, moved.mover = self.scenario, self.data, self.origin or self, mover
         return moved
 
     @property

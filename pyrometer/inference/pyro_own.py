@@ -89,6 +89,6 @@ def climb_with_pyro(objective: Objective, ascent: Ascent, steps: int) -> None:
     with objective.borrowed(ascent.position):
         for _ in range(steps):
             with rows(objective.batches.next()):
-                ascent.history.append(-svi.step(*space.args, **space.kwargs))
+                ascent.history.append(-space.run(svi.step))
             total += objective.vector()
         ascent.position, ascent.average = objective.vector(), total / steps

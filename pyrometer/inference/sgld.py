@@ -18,6 +18,7 @@ from pyrometer.inference.engine import Batched, Bundle
 from pyrometer.inference.method import Context, Outcome
 from pyrometer.inference.metric import Dense, Metric
 from pyrometer.inference.metropolis import Move, Walk, WalkChains, accept
+from pyrometer.inference.moving import Mover
 from pyrometer.inference.nuts import BUDGET, CALL_WORK
 from pyrometer.inference.objective import Batches, BatchSize
 from pyrometer.inference.posterior import Sites
@@ -83,7 +84,8 @@ class SGLD(Sampler):
                 raise InputError(f"Give metric together with init, for the sites {', '.join(space.latents)}.")
             if self.adjusted or self.batch_size is not None:
                 raise InputError("With a given metric, leave adjusted and batch_size out.")
-            return _Preconditioned(self, Target(space, context), space.unconstrain(self.init), self.metric)
+            init, metric = Mover(space.device)((dict(self.init), self.metric))
+            return _Preconditioned(self, Target(space, context), space.unconstrain(init), metric)
         target = Target(space, context, recentre=True)
         state, metric = searched_start(target, len(target.spread_chains(self.chains).log_density))
         if self.adjusted or isinstance(metric, Dense):

@@ -16,7 +16,7 @@ from pyrometer.guides.foreign import Foreign
 from pyrometer.guides.frame import Frame
 from pyrometer.guides.space import Space
 from pyrometer.inference.approximation import Approximation
-from pyrometer.inference.method import Context, Outcome
+from pyrometer.inference.method import Context, Outcome, reseed
 from pyrometer.inference.objective import Batches, BatchSize, Objective
 from pyrometer.inference.problem import Problem
 from pyrometer.inference.search import find_frames
@@ -84,8 +84,9 @@ class SVI:
         return getattr(self.guide, "__name__", type(self.guide).__name__)
 
     def run(self, problem: Problem, context: Context) -> Outcome:
-        space = space_of(problem, context)
-        guide = self._guide(space)
+        moved = problem.to(context.device)
+        space = space_of(moved, context)
+        guide = self._guide(space, moved)
         guide.require(space)
         batches = Batches(space, self.batch_size)
         target, frames = self._start(guide, space, batches, context)
@@ -93,7 +94,7 @@ class SVI:
         if self.monitor:
             with torch.no_grad():
                 self.monitor(guide)
-        torch.manual_seed(context.seed + 1)  # a Pyro guide draws while it sets itself up, on first use only
+        reseed(context.seed + 1, context.device)  # a Pyro guide draws while it sets itself up, on first use only
         objective = Objective(guide, batches, self.particles, context)
         vector, found = train(self, objective, searched=bool(target and frames))
         with objective.borrowed(vector):
@@ -106,7 +107,7 @@ class SVI:
         tier = "pyro" if context.engine == "pyro" else engine.tier
         return Outcome(posterior, found, tier, engine.reason, posterior.params, perf_counter() - began)
 
-    def _guide(self, space: Space) -> Guide:
+    def _guide(self, space: Space, problem: Problem) -> Guide:
         guide = GUIDES[self.guide] if isinstance(self.guide, str) else self.guide
         if not callable(guide):
             raise InputError(f"guide must be a name, or a Pyro guide class, instance or function, not {guide!r}.")
@@ -117,6 +118,7 @@ class SVI:
                 return guide(space.model, **self.options or {})
         except TypeError as error:
             raise InputError(f"The options do not suit the {self.name} guide: {error}") from None
+        guide = problem.mover(guide) if problem.mover else guide  # it may share modules with the model
         return Foreign(space.model, guide, self.loss, **self.options or {})
 
     def _start(

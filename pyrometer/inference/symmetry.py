@@ -13,7 +13,7 @@ from torch.distributions import constraints
 from pyrometer.guides.joint import sample_sites
 from pyrometer.guides.placed import Placed
 from pyrometer.guides.plates import rows
-from pyrometer.guides.space import Space
+from pyrometer.guides.space import Space, placing
 from pyrometer.guides.supports import unwrapped
 from pyrometer.inference.posterior import Sites
 from pyrometer.inference.problem import Problem
@@ -26,10 +26,12 @@ _known: WeakKeyDictionary[Problem, tuple[list[str], tuple[Axis, ...]]] = WeakKey
 
 def without_labels(problem: Problem, draws: Sites) -> Sites:
     """`draws` as they are; or, if the model's components can swap labels, its continuous sites sorted along them."""
-    if problem not in _known:
-        space = Space(problem.model, *problem.args, **problem.kwargs)
-        _known[problem] = (list(space.latents), _switching_axes(space))
-    latents, axes = _known[problem]
+    key = problem.origin or problem
+    if key not in _known:
+        with placing(problem.device):
+            space = Space(problem.model, *problem.args, **problem.kwargs)
+        _known[key] = (list(space.latents), _switching_axes(space))
+    latents, axes = _known[key]
     if not axes:
         return draws
     free = {name: draws[name] for name in latents if name in draws}

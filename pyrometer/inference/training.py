@@ -17,6 +17,7 @@ from pyrometer.errors import InputError
 from pyrometer.guides.foreign import Foreign
 from pyrometer.inference.ascent import Ascent
 from pyrometer.inference.engine import Bundle
+from pyrometer.inference.method import reseed
 from pyrometer.inference.objective import Objective
 from pyrometer.inference.pyro_own import climb_with_pyro
 from pyrometer.inference.ranks import Ranks
@@ -96,7 +97,8 @@ def train(method: SVI, objective: Objective, searched: bool) -> tuple[Tensor, Di
 
 def _reseed(objective: Objective, age: int, rank: int, mirrored: bool = False) -> None:
     """Each window has a stream of its own, so a resumed run repeats an unbroken one."""
-    torch.manual_seed(int(np.random.SeedSequence([objective.context.seed, age, rank]).generate_state(1)[0]))
+    context = objective.context
+    reseed(int(np.random.SeedSequence([context.seed, age, rank]).generate_state(1)[0]), context.device)
     objective.estimate.forget_noise(mirrored)
     objective.batches.restart()
 

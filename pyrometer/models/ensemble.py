@@ -14,7 +14,7 @@ from pyrometer.errors import InputError, Unsupported
 from pyrometer.guides import Guide
 from pyrometer.inference.approximation import Approximation, as_chain
 from pyrometer.inference.auto import Auto
-from pyrometer.inference.method import Context, Method, Outcome
+from pyrometer.inference.method import Context, Method, Outcome, reseed
 from pyrometer.inference.posterior import Draws
 from pyrometer.inference.problem import Problem
 from pyrometer.inference.scenario import Scenario
@@ -128,7 +128,7 @@ class _Monitor:
         self.calls += 1
         if self.calls % _SCORED_EVERY:
             return None
-        torch.manual_seed(0)  # the same noise each time, so that scores differ only as the guide does
+        reseed(0, guide.space.device)  # the same noise each time, so that scores differ only as the guide does
         draws = [guide.sample_sites()[0] for _ in range(_SCORED_DRAWS)]
         return self.score({name: torch.stack([each[name] for each in draws]).cpu() for name in draws[0]})
 

@@ -1,4 +1,4 @@
-"""Ray and torchrun, for real, on loopback; and a GPU where there is one."""
+"""Ray and torchrun, for real, on loopback."""
 
 import json
 import os
@@ -8,7 +8,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 
 import pyrometer as pmr
 from tests import zoo
@@ -74,10 +73,3 @@ def test_ray_gives_the_serial_results_and_survives_a_killed_worker(tmp_path):
     (tmp_path / "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
     assert python("-c", ON_RAY, tmp_path / "died", HOME=str(tmp_path)).splitlines()[-1] == "[True, True]"
     assert (tmp_path / "died").exists()
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("method", ["nuts", "metropolis", "sgld", "full_rank", "mixture", "flow", "laplace"])
-def test_on_a_gpu(method):
-    known = zoo.mild_regression()
-    known.assert_matched_by(pmr.fit(known.problem, method, device="cuda"), mean=0.15, sd=0.1)

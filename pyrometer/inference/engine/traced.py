@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -42,6 +43,8 @@ def _invoke(call: Call, double: bool, *values: Tensor) -> tuple[Tensor, ...]:
     args = call.mapped(lambda _: next(supply))
     if double:
         args = [_doubled(arg) for arg in args]
+    if call.name == "log_sigmoid_backward":  # its kernel warns when broadcast, and its third argument differs by device
+        return (args[0] * (-args[1]).sigmoid(),)
     named = list(zip(call.op._schema.arguments, args, strict=True))
     result = call.op(
         *(arg for each, arg in named if not each.kwarg_only),
@@ -67,11 +70,27 @@ def _or_nan(call: Call, one: Callable[..., Sequence[Tensor]], values: list[Tenso
         return [values[0].new_full(output.shape, torch.nan) for output in call.outputs]
 
 
+def _unmasked(call: Call) -> Call:
+    """With fixed masks turned into indices, which a GPU would otherwise stop to count at every run."""
+    if call.name not in ("index", "index_put"):
+        return call
+    indices: list[View | None] = []
+    for index in call.args[1]:
+        if index is None or index.buffer.dtype != torch.bool or index.buffer.data is None:
+            indices.append(index)
+        else:
+            for each in index.of(index.buffer.data).nonzero().T:
+                indices.append(View.dense(Buffer(len(each), each.dtype, False, each.contiguous()), each.shape))
+    return Call(call.op, [call.args[0], indices, *call.args[2:]], call.outputs)
+
+
 class Traced:
     """Runs a graph on inputs of shape (size, chains), or (size,) where shared. Returns (size, chains)."""
 
     def __init__(self, graph: Graph, double: bool = False) -> None:
+        graph = replace(graph, calls=[_unmasked(call) for call in graph.calls])
         self.graph, self.double = graph, double
+        self.constants: dict[Buffer, Tensor] = {}
         last = {view.buffer: call for call in graph.calls for view in call.views()}
         self.spent: dict[Call, list[Buffer]] = {call: [] for call in graph.calls}
         for buffer, call in last.items():
@@ -82,7 +101,11 @@ class Traced:
         flats = {buffer: flat.t() for buffer, flat in zip(self.graph.inputs, inputs, strict=True)}
 
         def flat_of(buffer: Buffer) -> Tensor:
-            return flats[buffer] if buffer.data is None else buffer.data
+            if buffer.data is None:
+                return flats[buffer]
+            if buffer not in self.constants:  # torch lets CPU scalars and indices into GPU work, but not into a replay
+                self.constants[buffer] = buffer.data.to(inputs[0].device)
+            return self.constants[buffer]
 
         def value_of(view: View) -> Tensor:
             return view.of(flat_of(view.buffer))

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar, Literal, Protocol
 
 import numpy as np
@@ -16,7 +16,7 @@ from pyrometer.inference.discrete.terms import Terms
 from pyrometer.inference.gibbs.blocked import BlockedChains
 from pyrometer.inference.gibbs.sitewise import Conditional, SitewiseChains
 from pyrometer.inference.gibbs.within import within
-from pyrometer.inference.method import Context
+from pyrometer.inference.method import Context, Outcome
 from pyrometer.inference.metropolis import Metropolis
 from pyrometer.inference.nuts import NUTS
 from pyrometer.inference.problem import Problem
@@ -25,6 +25,8 @@ from pyrometer.inference.sampler import Chains, Sampler
 
 class Conditionals(Chains, Protocol):
     """What `Scenario.conditionals` returns: chains whose `step` sweeps the model's own conditionals."""
+
+    on_device: bool = False  # whether they compute on the context's device, and not always on the CPU
 
     def start(self, chains: int | None, warmup: int | None) -> None:
         """Spread the chains out and warm them up. None leaves a setting to the model."""
@@ -58,19 +60,31 @@ class Gibbs(Sampler):
         if any(isinstance(block, str) or not block for block in self.blocks or ()):
             raise InputError(f"blocks must be lists of sites, as in [['a', 'b'], ['c', 'd']], not {self.blocks!r}.")
 
+    def run(self, problem: Problem, context: Context) -> Outcome:
+        chains, on_device = self._started(problem, context)
+        outcome = self.draw(chains, problem, context)
+        return outcome if on_device else outcome.from_cpu(self.name, context)
+
     def start(self, problem: Problem, context: Context) -> Chains:
+        return self._started(problem, context)[0]
+
+    def _started(self, problem: Problem, context: Context) -> tuple[Chains, bool]:
+        """The chains, and whether they are on the context's device. Sweeps found from the model are on the CPU."""
         if problem.scenario and not (self.blocks or self.conditionals):
             own: Conditionals | None = problem.scenario.conditionals(problem, context)
             if own is not None:
                 own.start(self.chains, self.warmup)
-                return own
-        conditionals = self.conditionals or {}
-        terms = Terms(problem.to(torch.device("cpu")), frozenset(conditionals))
+                return own, own.on_device
+        on_cpu = replace(context, device=torch.device("cpu"))
+        terms = Terms(problem.to(on_cpu.device), frozenset(self.conditionals or ()))
         self._refuse_unserved(terms)
         kernel = (NUTS if self.kernel == "nuts" else Metropolis)(chains=self.chains, warmup=self.warmup)
-        if not (terms.sites or terms.counts or conditionals):
-            return kernel.start(problem, context)
-        links = scopes(terms)
+        if not (terms.sites or terms.counts or self.conditionals):
+            return kernel.start(problem, context), True
+        return self._sweeps(terms, kernel, on_cpu), False
+
+    def _sweeps(self, terms: Terms, kernel: NUTS | Metropolis, context: Context) -> Chains:
+        conditionals, links = self.conditionals or {}, scopes(terms)
         if not terms.rest:
             with suppress(TooLarge):
                 blocked = BlockedChains(

@@ -74,7 +74,7 @@ class Started:
         method, shape = self.method, self.guess.shape
         if isinstance(method, Exact) and not isinstance(problem.args[0], Smooth):
             raise Unsupported("exact needs the Gaussian prior. With this one, use sgld.")
-        slope = _slope(problem)
+        slope = _slope(problem, context)
         rough = _measured(slope, self.guess.new_zeros(shape.numel()), Waves(self.guess))
         mode, settled = _mode(slope, rough)
         if isinstance(method, SVI) and method.name == "map":
@@ -102,13 +102,14 @@ class Started:
         return replace(started.run(problem, context), method=method)
 
 
-def _slope(problem: Problem) -> Slope:
-    space = space_of(problem, Context())
+def _slope(problem: Problem, context: Context) -> Slope:
+    """It computes on the context's device, but takes and gives tensors on the CPU, where SciPy's search is."""
+    space = space_of(problem, context)
 
     def slope(flat: Tensor) -> tuple[float, Tensor]:
-        flat = flat.detach().requires_grad_()
+        flat = flat.detach().to(space.device).requires_grad_()
         value = space.log_density(Placed(space, flat))
-        return value.item(), torch.autograd.grad(value, flat)[0]
+        return value.item(), torch.autograd.grad(value, flat)[0].cpu()
 
     return slope
 
@@ -162,4 +163,5 @@ def _exact(problem: Problem, mode: Tensor, most: int, context: Context) -> Outco
         for number in range(count):
             draws[0, number] = (mode + posterior.deviation()).numpy()
             bar.update()
-    return Outcome(Draws({"volume": draws}), Diagnostics(figures={"ess_bulk": count, "ess_tail": count}))
+    found = Diagnostics(figures={"ess_bulk": count, "ess_tail": count})
+    return Outcome(Draws({"volume": draws}), found).from_cpu("exact", context)
