@@ -15,11 +15,15 @@ from pyrometer.models.regression.layout import Layout, slices
 from pyrometer.models.regression.model import Design, Levels
 
 
-def design(prior: Prior, rows: Encoded) -> Design:
+def design(prior: Prior, rows: Encoded, gaussian: bool) -> Design:
     layout, evidence = prior.layout, prior.evidence
     basis = sparse.hstack([sparse.csr_array((len(rows), 0)), *(each.basis(rows) for each in layout.curves)], "csr")
     loadings = block_diag(np.zeros((0, 0)), *(curve.loadings for curve in layout.curves))
-    used = np.flatnonzero(basis.sum(0))  # much of a surface has no rows near it
+    if gaussian:  # the engine folds such a likelihood's rows, at a cost that depends only on the number of columns
+        basis, loadings = basis @ loadings, np.eye(loadings.shape[1])
+    else:
+        used = np.flatnonzero(basis.sum(0))  # much of a surface has no rows near it
+        basis, loadings = basis[:, used].toarray(), loadings[used]
     roughness = [evidence.scales[curve.name] for curve in layout.curves for _ in range(curve.size)]
     curvatures = {site: np.diag(evidence.curvature)[part] for site, part in slices(evidence.joint).items()}
     curvatures |= {site: each[1] for site, each in evidence.apart.items()}
@@ -39,8 +43,8 @@ def design(prior: Prior, rows: Encoded) -> Design:
         _tensor(layout.unit),
         _tensor(layout.features(rows)),
         layout.spreads,
-        _tensor(basis[:, used].toarray()),
-        _tensor(loadings[used]),
+        _tensor(basis),
+        _tensor(loadings),
         _tensor(roughness),
         levels,
     )

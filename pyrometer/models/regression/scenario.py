@@ -227,7 +227,8 @@ class Regression(Scenario):
         return encoder, groups, slopes
 
     def _problem(self, table: pd.DataFrame) -> Problem:
-        design = arguments.design(Prior(self.layout, self.evidence), self.layout.encoder.encode(table))
+        rows = self.layout.encoder.encode(table)
+        design = arguments.design(Prior(self.layout, self.evidence), rows, gaussian=self.family.noisy)
         return Problem.of(self, table, self.model(), design, torch.tensor(self.observed(table)))
 
     def _absorb(self, evidence: Evidence, data: Data) -> Self:
