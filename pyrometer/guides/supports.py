@@ -5,6 +5,7 @@ from typing import Any
 
 import pyro.distributions as dist
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.distributions import ComposeTransform, Transform, biject_to, constraints
 
@@ -63,13 +64,48 @@ def to_support(fn: Any) -> Transform:
         support = base.component_distribution.support
     elif isinstance(base, torch.distributions.VonMises):  # its density repeats along the real line for ever
         support = constraints.interval(-pi, pi)
-    definite = isinstance(support, type(constraints.positive_definite))
     if misstates_support(base):
         transform: Transform = ComposeTransform([to_support(base.base_dist), *base.transforms])
+    elif isinstance(support, type(constraints.positive_definite)):
+        transform = _PositiveDefinite()
+    elif isinstance(innermost(support), type(constraints.simplex)):
+        transform = _Simplex()
     else:
-        transform = _PositiveDefinite() if definite else biject_to(support)
+        transform = _Probability() if innermost(support) is constraints.unit_interval else biject_to(support)
     spare = len(fn.event_shape) - transform.codomain.event_dim
     return torch.distributions.IndependentTransform(transform, spare) if spare > 0 else transform
+
+
+def _off_the_edges(chance: Tensor) -> Tensor:
+    """Moves only what has rounded to 0 or 1.
+
+    Torch clamps at its dtype's limits, which would stay in compiled code, though that computes in float64. A
+    Beta(0.1, 0.1) has a tenth of its mass beyond float32's.
+    """
+    limits = torch.finfo(chance.dtype)
+    return torch.where(chance == 1, 1 - limits.eps, torch.where(chance == 0, limits.tiny, chance))
+
+
+class _Probability(torch.distributions.SigmoidTransform):
+    def _call(self, x: Tensor) -> Tensor:
+        return _off_the_edges(x.sigmoid())
+
+
+class _Simplex(torch.distributions.StickBreakingTransform):
+    """Torch's stick breaking, in logarithms, so that what is left of the stick never rounds to nothing."""
+
+    def _logs(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The log of each piece, and of the share of the stick that each break leaves."""
+        x = x - torch.arange(x.shape[-1], 0, -1, dtype=x.dtype, device=x.device).log()
+        left = F.logsigmoid(-x)
+        return F.pad(F.logsigmoid(x), [0, 1]) + F.pad(left.cumsum(-1), [1, 0]), left
+
+    def _call(self, x: Tensor) -> Tensor:
+        return _off_the_edges(self._logs(x)[0].exp())
+
+    def log_abs_det_jacobian(self, x: Tensor, y: Tensor) -> Tensor:
+        pieces, left = self._logs(x)
+        return (pieces[..., :-1] + left).sum(-1)
 
 
 class _PositiveDefinite(Transform):

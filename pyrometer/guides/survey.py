@@ -246,6 +246,8 @@ def survey(run: Callable[[], Any], double: bool, device: torch.device) -> Survey
                     run()
                 _probe_discrete(found, run)
             return found
+        except ZeroDivisionError as error:
+            raise InputError(f"The model does not run: {error}. Look for a plate with no rows.") from error
         except RuntimeError as error:  # such as a matrix that is singular at this point
             failure = failure or error
     raise InputError(f"The model does not run: {failure}") from failure

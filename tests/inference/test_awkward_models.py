@@ -1,5 +1,6 @@
 """Models that would fit without complaint and be wrong: each gets the right answer, or a clear refusal."""
 
+import numpy as np
 import pyro
 import pyro.distributions as dist
 import pytest
@@ -105,6 +106,7 @@ def chance(p):
         (reparameterised, "nuts", (1, 2)),
         (data_in_a_closure, "nuts", (1.5, 0.5)),
         (own_likelihood, "nuts", (1.5, 0.5)),
+        (lambda: sample("mu", dist.Beta(0.1, 0.1)), "nuts", (0.5, 0.456)),
         (one_hot, "nuts", chance(0.5)),
         (tempered_class, "nuts", chance(0.881)),
         (class_bounds_the_data, "nuts", chance(0.8)),
@@ -151,6 +153,7 @@ def own_batch():
         (pmr.Problem(in_a_plate, lambda mu: dist.Bernoulli(logits=mu), Y), r"holds 2.0 at position \[1\]"),
         (pmr.Problem(in_a_plate, lambda mu: dist.Normal(mu, 1.0), Y[:, None]), "paired with every other"),
         (pmr.Problem(in_a_plate, lambda mu: dist.Normal(mu * Y[:, None], 1.0), Y), "paired with every other"),
+        (pmr.Problem(in_a_plate, lambda mu: dist.Normal(mu, 1.0), Y[:0]), "a plate with no rows"),
         (pmr.Problem(weighted_rows), "scales differ"),
         (pmr.Problem(class_bounds_a_latent), "support of 'mu' depends on them"),
         (pmr.Problem(sometimes, lambda mu: mu > 1), "'extra' exists for some values"),
@@ -169,6 +172,13 @@ def test_a_guide_fits_a_model_that_draws_its_own_batch():
     fit = pmr.fit(pmr.Problem(own_batch), pmr.SVI("normal", steps=300))
     assert fit.draws["mu"].mean() == pytest.approx(2.4, abs=0.25)
     assert not fit.diagnostics.ok
+
+
+def test_sparse_shares_reach_below_float32s_rounding():
+    shares = dist.Dirichlet(torch.full([4], 0.05))
+    logs = np.log(pmr.fit(pmr.Problem(lambda: sample("shares", shares)), "nuts").draws["shares"])
+    exact = (torch.tensor(0.05).digamma() - torch.tensor(0.2).digamma()).item()
+    assert logs.mean((0, 1)) == pytest.approx([exact] * 4, abs=2.5)  # their sd is 19
 
 
 def test_a_probability_out_of_range_is_not_ok():
