@@ -1,5 +1,6 @@
 """Fit any Pyro model by many methods, and see which approximation to trust."""
 
+import sys
 from importlib import import_module
 from typing import Any
 
@@ -44,3 +45,7 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return __all__
+
+
+if "torch" in sys.modules:  # then there is no wait to spare, and the first fit's time should hold no imports
+    import_module("pyrometer.api")
