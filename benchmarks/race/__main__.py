@@ -10,6 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from benchmarks.markdown import write_into
 from benchmarks.race import cases, heats, sampling, tables, variational
 
 RACES = {"nuts": sampling.race, "vi": variational.race}
@@ -20,11 +21,12 @@ def main():
     parser.add_argument("--races", nargs="*", default=["nuts", "vi", "cold"], choices=["nuts", "vi", "cold"])
     parser.add_argument("--models", nargs="+", default=cases.NAMES, choices=cases.NAMES)
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--cap", type=float, default=300, help="seconds for a NUTS run")
-    parser.add_argument("--pyro-cap", type=float, default=12, help="seconds for Pyro's NUTS")
-    parser.add_argument("--vi-cap", type=float, default=5, help="seconds at which a VI run counts if it falls short")
+    parser.add_argument("--cap", type=float, default=600, help="seconds for a NUTS run")
+    parser.add_argument("--repeat-under", type=float, default=120, help="a slower peer runs only one seed")
+    parser.add_argument("--pyro-cap", type=float, default=20, help="seconds for Pyro's NUTS")
+    parser.add_argument("--vi-cap", type=float, default=10, help="seconds for a VI run; twice this on large models")
     parser.add_argument("--folder", type=Path, help="keeps the caches and rows.jsonl, which later runs add to")
-    parser.add_argument("--warm-up", action=argparse.BooleanOptionalAction, default=True, help="fill the caches first")
+    parser.add_argument("--warm-up", action=argparse.BooleanOptionalAction, default=True, help="fill peers' caches")
     parser.add_argument("--write", action="store_true", help="put the tables in docs/speed.md")
     parser.add_argument("--cold", action="store_true", help=argparse.SUPPRESS)
     settings = parser.parse_args()
@@ -55,7 +57,7 @@ def main():
         made = tables.tables([json.loads(line) for line in log.read_text().splitlines()])
         print(*(f"\n{name}\n{table}" for name, table in made.items()), sep="\n")
         if settings.write:
-            tables.write_into(Path(__file__).parents[2] / "docs" / "speed.md", made)
+            write_into(Path(__file__).parents[2] / "docs" / "speed.md", made)
 
 
 if __name__ == "__main__":

@@ -22,7 +22,8 @@ TABLES = {
         {"target": "Revenue", "categorical": ["OperatingSystems", "Browser", "Region", "TrafficType"]},
     ),
 }
-NAMES = [*published.MODELS, "grouped", *TABLES]
+LARGE = ["grouped", *TABLES]
+NAMES = [*published.MODELS, *LARGE]
 NOT_FOR_PYRO = ("garch", *TABLES)  # it fixes the moving support of the first, and cannot warm up on the others
 GROUPS = 300
 

@@ -24,21 +24,21 @@ def race(name, settings):
         return row | _timed(settings.cache, entrant, name, given, seed, truth, cap)
 
     if truth is None:  # the reference is a long run of ours, which every peer's run is then held to
-        truth = cases.moments(pmr.fit(problem, pmr.NUTS(draws=1000), seed=100).draws)
+        truth = cases.moments(pmr.fit(problem, pmr.NUTS(draws=2500), seed=100).draws)
         truth = truth[~truth.index.str.endswith(".slope")]
     if settings.cold:
         yield from (run(entrant, 0, "cold") for entrant in [ours, *PEERS[::2]])
         return
     first, best = {}, 0.0
     for entrant in [ours, *reversed(PEERS)]:
-        if settings.warm_up:
+        if settings.warm_up or entrant == ours:
             run(entrant, 0, "warm-up", cap=30)  # long enough to compile
-        # A peer is stopped once not even an ESS of 5,000 would make it the best.
-        first[entrant] = run(entrant, 0, "warm", min(settings.cap, 5000 / best) if best else settings.cap)
+        # A peer is stopped once not even independent draws would make it the best.
+        first[entrant] = run(entrant, 0, "warm", min(settings.cap, max(DRAWS / best, 10)) if best else settings.cap)
         best = max(best, first[entrant].get("rate", 0)) if entrant != ours else 0.0
         yield first[entrant]
     for entrant, row in first.items():
-        if entrant == ours or row.get("rate", 0) > 0.7 * best:  # one well behind the best peer gets no more seeds
+        if entrant == ours or (row.get("rate", 0) > 0.7 * best and row["seconds"] < settings.repeat_under):
             yield from (run(entrant, seed, "warm") for seed in range(1, settings.seeds))
     if name not in cases.NOT_FOR_PYRO:
         yield run(("pyro", settings.pyro_cap), 0, "warm", settings.pyro_cap + 10) | {"variant": "jit"}

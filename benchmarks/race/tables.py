@@ -1,10 +1,9 @@
 """The race's rows as the tables of docs/speed.md."""
 
-import re
-
 import numpy as np
 import pandas as pd
 
+from benchmarks.markdown import markdown
 from benchmarks.race.cases import NAMES
 from benchmarks.race.sampling import PEERS
 
@@ -16,11 +15,10 @@ def _number(value):
 def _markdown(table, ratios=()):
     table = table.reindex([name for name in NAMES if name in table.index] or table.index)
     means = {column: np.exp(np.log(table[column].dropna().astype(float)).mean()) for column in ratios}
-    rows = [["", *table.columns], ["---", *["---:"] * len(table.columns)]]
-    rows += [[name, *(v if isinstance(v, str) else _number(v) for v in row)] for name, row in table.iterrows()]
+    rows = [[name, *(v if isinstance(v, str) else _number(v) for v in row)] for name, row in table.iterrows()]
     if ratios:
         rows.append(["**geometric mean**", *(f"**{_number(means[c])}**" if c in means else "" for c in table.columns)])
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    return markdown(["", *table.columns], rows)
 
 
 def nuts_table(rows):
@@ -49,6 +47,10 @@ def seconds_table(rows, imports):
 def vi_table(rows):
     table = rows.pivot_table("seconds", "model", "system", "median")[["pyrometer", "numpyro", "pyro"]]
     table["× NumPyro"], table["× Pyro"] = table.numpyro / table.pyrometer, table.pyro / table.pyrometer
+    for (model, system), share in rows.groupby(["model", "system"]).capped.mean().items():
+        if share > 0.5:
+            table = table.astype({system: object})
+            table.loc[model, system] = f"over {_number(table.loc[model, system])}"
     own = rows[rows.system == "pyrometer"].groupby("model")
     table["to its own stop"], table["its verdict"] = own.fit_seconds.median(), own.check_seconds.median()
     return _markdown(table.rename(columns={"numpyro": "NumPyro", "pyro": "Pyro"}), ["× NumPyro", "× Pyro"])
@@ -63,11 +65,3 @@ def tables(rows):
         if (races["nuts"].stage == "cold").any():
             made["seconds"] = seconds_table(races["nuts"], races["imports"])
     return made
-
-
-def write_into(page, made):
-    """Replace what stands between `<!-- name -->` and `<!-- end -->` in a Markdown file."""
-    text = page.read_text()
-    for name, table in made.items():
-        text = re.sub(f"(<!-- {name} -->).*?(<!-- end -->)", rf"\1\n{table}\n\2", text, flags=re.DOTALL)
-    page.write_text(text)

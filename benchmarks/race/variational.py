@@ -1,5 +1,7 @@
 """The VI race: seconds until the ELBO is near the best that the family reaches."""
 
+from itertools import islice
+
 import numpy as np
 import torch
 
@@ -34,43 +36,44 @@ class Evaluator:
 
 
 def race(name, settings):
-    """Yields a row for each run on this model. The best ELBO is the best that any of our runs reached."""
+    """Yields a row for each run on this model."""
     problem = cases.problem(name)
-    arrays, score = cases.arrays(name, problem), Evaluator(problem)
+    given = {"pyrometer": problem, "numpyro": cases.arrays(name, problem), "pyro": problem}
+    score, cap = Evaluator(problem), settings.vi_cap * (2 if name in cases.LARGE else 1)
     for family in FAMILIES:
-        label = {"race": family, "model": name, "stage": "warm"}
-        if settings.warm_up:
-            _ours(settings, name, problem, family, 0, score)
-        runs = [_ours(settings, name, problem, family, seed, score) for seed in range(settings.seeds)]
-        goal = max(elbo for curve, _ in runs for _, elbo in curve) - score.margin
-        for seed, (curve, costs) in enumerate(runs):
-            seconds = next((seconds for seconds, elbo in curve if elbo >= goal), settings.vi_cap)
-            yield label | {"system": "pyrometer", "variant": "default", "seed": seed, "seconds": seconds, **costs}
-        for system, given in [("numpyro", arrays), ("pyro", problem)][: 1 if name == "garch" else 2]:
 
-            def run(rate, seed, cap, system=system, given=given, family=family, goal=goal):
-                steps = heat(settings.cache, system, "vi", (name, given, family, rate, seed), cap)
-                return next((s for s, value, done in steps if not done and s < cap and score(*value) >= goal), cap)
+        def run(system, rate, seed, cap, family=family):
+            return heat(settings.cache, system, "vi", (name, given[system], family, rate, seed), cap)
 
-            best, rate = settings.vi_cap, None
-            for candidate in RATES:  # a later rate is stopped as soon as it cannot win
-                if settings.warm_up and system == "numpyro":
-                    next(heat(settings.cache, system, "vi", (name, given, family, candidate, 0), 60), None)
-                seconds = run(candidate, 0, best)
-                best, rate = (seconds, candidate) if seconds < best else (best, rate)
-            later = (
-                [run(rate, seed, settings.vi_cap) for seed in range(1, settings.seeds)]
-                if rate and system != "pyro"
-                else []
-            )
-            for seed, seconds in enumerate([best, *later]):
-                yield label | {"system": system, "variant": str(rate), "seed": seed, "seconds": seconds}
+        for system, rate in [("pyrometer", None), *(("numpyro", rate) for rate in RATES if settings.warm_up)]:
+            list(islice(run(system, rate, 0, 600), 1 if rate else None))
+        for system, rate, seed, row in _family(run, score, cap, settings.seeds, pyro=name != "garch"):
+            label = {"race": family, "model": name, "stage": "warm", "system": system, "variant": str(rate)}
+            yield label | {"seed": seed, "capped": row["seconds"] >= cap, **row}
 
 
-def _ours(settings, name, problem, family, seed, score):
-    """(seconds, ELBO) at the first five checkpoints and the last, and the costs of the whole fit."""
-    *steps, (_, ((fitting, checking), paused), _) = heat(
-        settings.cache, "pyrometer", "vi", (name, problem, family, 0, seed), 600
-    )
-    curve = [(seconds, score(*value)) for seconds, value, _ in [*steps[:5], steps[-1]]]
-    return curve, {"fit_seconds": fitting - paused, "check_seconds": checking}
+def _family(run, score, cap, seeds, pyro):
+    """Yields (system, rate, seed, figures). The best ELBO is that of our runs, or of NumPyro's in the whole cap."""
+
+    def curve(steps):
+        return ((seconds, score(*value)) for seconds, value, finished in steps if not finished)
+
+    def reached(points, cap=cap):
+        return next((min(seconds, cap) for seconds, elbo in points if elbo >= goal), cap)
+
+    runs = [list(run("pyrometer", None, seed, 600)) for seed in range(seeds)]
+    *ours, longest = (list(curve(steps)) for steps in [*runs, run("numpyro", RATES[0], 0, cap)])
+    goal = max(elbo for points in [*ours, longest] for _, elbo in points) - score.margin
+    for seed, (points, steps) in enumerate(zip(ours, runs, strict=True)):
+        (fitting, checking), paused = steps[-1][1]
+        costs = {"fit_seconds": fitting - paused, "check_seconds": checking}
+        yield "pyrometer", "default", seed, {"seconds": reached(points), **costs}
+    for system in ["numpyro", "pyro"][: 1 + pyro]:
+        times = {RATES[0]: reached(longest)} if system == "numpyro" else {}
+        for rate in RATES[len(times) :]:
+            limit = min(times.values(), default=cap)  # a later rate is stopped as soon as it cannot win
+            times[rate] = reached(curve(run(system, rate, 0, limit)), limit)
+        rate = min(times, key=times.get)
+        yield system, rate, 0, {"seconds": times[rate]}
+        for seed in range(1, seeds if times[rate] < cap else 1):
+            yield system, rate, seed, {"seconds": reached(curve(run(system, rate, seed, cap)))}
