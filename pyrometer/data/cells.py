@@ -18,6 +18,8 @@ MOST_CELLS = 200_000_000
 MOST_COLUMNS = 100_000
 _PREAMBLE = 30  # rows within which the header must come
 _CHUNK = 1_000_000  # cells held as Python strings at once
+_CHUNK_ROWS = 500  # more would outlive Python's young collections, and set off full ones
+_CONTENT = re.compile(r"[^\s-]|-\s+-")  # more than a rule of dashes
 _TOTAL = re.compile(r"(grand |sub)?totals?:?|sum|summe|gesamt|合计|总计", re.IGNORECASE)
 
 
@@ -33,7 +35,7 @@ def tabulate(rows: Iterator[Row], mark: Mark | None, *, ragged: bool = False) ->
 
     A spreadsheet's rows are `ragged`: they end at their last value. In a text file a short row is a fault.
     """
-    rows = (row for row in rows if any(cell.strip().strip("-") for cell in row[1]))
+    rows = (row for row in rows if any(map(_CONTENT.search, row[1])))
     top = list(islice(rows, _PREAMBLE))
     if not top:
         raise InputError("it is empty.")
@@ -71,7 +73,7 @@ def _header(rows: list[list[str]]) -> int:
 
 def _columns(rows: Iterator[Row], width: int, fewest: int) -> list[pa.ChunkedArray]:
     chunks, count = [], 0
-    while block := list(islice(rows, max(_CHUNK // width, 1))):
+    while block := list(islice(rows, min(_CHUNK // width, _CHUNK_ROWS))):
         check_size(count := count + len(block), width)
         for line, cells in block:
             if len(cells) == width:
@@ -83,10 +85,10 @@ def _columns(rows: Iterator[Row], width: int, fewest: int) -> list[pa.ChunkedArr
                 )
             cells[:] = (cells + [""] * width)[:width]
         transposed = zip(*(cells for _, cells in block), strict=True)
-        chunks.append([pc.utf8_trim_whitespace(pa.array(cells, pa.string())) for cells in transposed])
+        chunks.append([pa.array(cells, pa.string()) for cells in transposed])
     if not chunks:
         raise InputError("it has a header and no rows.")
-    return [pa.chunked_array(parts) for parts in zip(*chunks, strict=True)]
+    return [pc.utf8_trim_whitespace(pa.chunked_array(parts)) for parts in zip(*chunks, strict=True)]
 
 
 def _refuse_totals(texts: list[pa.ChunkedArray]) -> None:

@@ -27,6 +27,7 @@ _YES = ("yes", "y", "true", "t", "ja", "oui", "si", "sí", "wahr", "vrai", "是"
 _NO = ("no", "n", "false", "f", "nein", "non", "falsch", "faux", "否")
 _ANSWERS = dict.fromkeys((*_YES, "1"), 1.0) | dict.fromkeys((*_NO, "0"), 0.0)
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_ISO = r"\d{4}-\d\d-\d\d(?:[ T][\d:.+Z-]+)?"
 _YEAR_LAST = re.compile(r"(\d\d?)([/.-])(\d\d?)\2(?:\d{4}|\d\d)\b")
 _DATE = re.compile(
     rf"\d{{4}}([/.-])\d\d?\1\d\d?|\d{{4}}-\d\d$|(?:19|20)\d{{6}}(?:T|$)|\d\d?([/.-])\d\d?\2(?:\d{{4}}|\d\d)\b"
@@ -183,6 +184,10 @@ def as_dates(values: pd.Series, *, empty: bool = False, day_first: bool | None =
     """Days since 1970, in UTC. `day_first` settles 01/02/2024 where no other date in the column does."""
     if values.dtype.kind == "M":
         return _filled(values, _days(pd.DatetimeIndex(values)), empty, "a date")
+    if len(values) > _JUDGED and values.astype("string").str.fullmatch(_ISO).fillna(False).all():
+        days = _days(pd.DatetimeIndex(pd.to_datetime(values, format="ISO8601", utc=True, errors="coerce")))
+        if not np.isnan(days).any():  # a long column of plain timestamps needs no look at each
+            return days
     codes, texts = _distinct(values)
     texts = [_respell_date(text) for text in texts]
     shown = _day_first(texts)

@@ -120,3 +120,10 @@ def test_many_columns_are_read_as_each_would_be():
         number_columns(table.assign(b=[1, np.inf]), pd.Index(["b"]))
     with pytest.raises(InputError, match="could mean any"):
         number_columns(table.assign(netpay=1), pd.Index(["net_pay"]))
+
+
+def test_a_long_column_of_timestamps_is_read_as_its_parts_are():
+    stamps = cells(*["2024-02-01", "2024-02-01 10:30", "2024-02-01T10:30:05.5+02:00"] * 1000)
+    np.testing.assert_allclose(as_dates(stamps), np.tile(as_dates(stamps[:3]), 1000), rtol=0, atol=1e-9)
+    with pytest.raises(InputError, match="'2024-02-31' in row 3,001"):
+        as_dates(cells(*stamps, "2024-02-31"))
