@@ -17,6 +17,8 @@ from pyrometer.inference.engine.tracer import Interceptor
 
 GPU, CPU = torch.device("cuda", 0), torch.device("cpu")
 MIXED = "Expected all tensors to be on the same device, but found at least two devices, cuda:0 and cpu! ({})"
+WHERE = {"device": GPU, "is_cuda": True, "is_cpu": False}
+PLACELESS = {"_parse_to", "shape", "ndim", "dtype", "dim", "size", "stride", "storage_offset", "as_strided", "expand"}
 MOVES = {"to", "cpu", "cuda", "type_as"}
 MAY_MIX = {"copy_", "__set__", "broadcast_tensors", "expand_as", "view_as", "_has_compatible_shallow_copy_type", "grad"}
 INDEXING = {"__getitem__", "__setitem__", "index", "index_put", "index_put_"}
@@ -31,20 +33,21 @@ def storage(tensor):
     return (tensor._values() if tensor.is_sparse else tensor).untyped_storage()
 
 
-def on_gpu(tensor):
-    return hasattr(storage(tensor), "on_gpu")
-
-
 def tensors(value):
     if isinstance(value, list | tuple):
-        return [tensor for item in value for tensor in tensors(item)]
+        return [tensor for item in value if not isinstance(item, int) for tensor in tensors(item)]
     return [value] if isinstance(value, Tensor) else []
 
 
-@contextmanager
-def unobserved():
-    with DisableTorchFunction(), torch._C._DisableTorchDispatch():
-        yield
+def asked_for(func, name, args, kwargs):
+    """The device that a call names, if any."""
+    if isinstance(func, torch._ops.OpOverload):  # a trace has recorded where the stand-in really computes
+        return None
+    if name in ("cpu", "cuda"):
+        return name
+    named = [each for each in args if name == "to" and isinstance(each, str | torch.device)]
+    default = _device.CURRENT_DEVICE if func in _device._device_constructors() else None
+    return named[0] if named else kwargs.get("device") or default
 
 
 class Placement(TorchFunctionMode):
@@ -54,22 +57,20 @@ class Placement(TorchFunctionMode):
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         kwargs, name = dict(kwargs or {}), func.__name__.split(".")[0]
-        with unobserved():
-            given = tensors([args, list(kwargs.values())])
-            held, places = [storage(each) for each in given], [on_gpu(each) for each in given]
-        if name == "__get__" and places[0] and func.__self__ in (Tensor.device, Tensor.is_cuda, Tensor.is_cpu):
-            return {Tensor.device: GPU, Tensor.is_cuda: True, Tensor.is_cpu: False}[func.__self__]
-        if name == "_parse_to":
+        name = getattr(func.__self__, "__name__", name) if name == "__get__" else name
+        if name in PLACELESS:
             return func(*args, **kwargs)
-        asked = None if isinstance(func, torch._ops.OpOverload) else kwargs.get("device")  # a trace records "cpu"
-        if func in _device._device_constructors():
-            asked = asked or _device.CURRENT_DEVICE
+        with DisableTorchFunction():
+            given = tensors([*args, *kwargs.values()])
+            held = [storage(each) for each in given]
+        places = [hasattr(each, "on_gpu") for each in held]
+        if name in WHERE and any(places):
+            return WHERE[name]
+        asked = asked_for(func, name, args, kwargs)
         if name in MOVES:
-            named = [each for each in args[1:] if isinstance(each, str | torch.device)]
-            asked = {"cpu": CPU, "cuda": GPU}.get(name, named[0] if named else asked)
             args = [CPU if isinstance(each, str | torch.device) else each for each in args]
             func = Tensor.cpu if name == "cuda" else func
-        if asked and name not in MOVES - {"to"} and (name != "to" or "device" in kwargs):
+        if asked and (name not in MOVES or "device" in kwargs):
             kwargs["device"] = CPU
         gpu = torch.device(asked).type == "cuda" if asked else places[-1] if name in MOVES else any(places)
         moving = name in MOVES or name in ("tensor", "as_tensor", "new_tensor")
@@ -83,7 +84,7 @@ class Placement(TorchFunctionMode):
             raise RuntimeError(f"called a synchronizing CUDA operation ({name})")
         result = func(*args, **kwargs)
         result = result.clone() if crossing else result
-        with unobserved():
+        with DisableTorchFunction():
             for each in tensors(result) if gpu else ():
                 if not any(storage(each) is old for old in held):  # a view stays where its base is
                     storage(each).on_gpu = True
@@ -107,8 +108,6 @@ class Placement(TorchFunctionMode):
 class Graph(Interceptor):
     """Like a CUDA graph, it runs the captured kernels again on the very same memory, and none of the Python."""
 
-    replays = 0
-
     def capture_begin(self, **_):
         self.kernels = []
         self.__enter__()
@@ -126,7 +125,6 @@ class Graph(Interceptor):
         return result
 
     def replay(self):
-        Graph.replays += 1
         with DisableTorchFunction():
             for op, args, kwargs, outputs in self.kernels:
                 for output, value in zip(outputs, tensors(op(*args, **kwargs)), strict=False):

@@ -30,6 +30,7 @@ from pyrometer.inference.target import Point, Target, space_of
 _LONGEST_STEP = 0.5  # in posterior sds; beyond it, skew and heavy tails bring a visible bias
 _NOISE_HEAT = 0.03  # the share of variance that the batches' noise may add
 _MOST_VALUES = 40_000_000
+_ENOUGH_DRAWS = 2000  # R-hat falls with each chain's length, however many chains there are
 _MOST_MOVES = 1_000_000_000  # of one latent in one chain, under a given metric: about two minutes on a core
 
 
@@ -131,7 +132,7 @@ class _Unadjusted(Chains):
         )
         memory = max(_MOST_VALUES // position.numel(), 25)
         draws, thin = min(8000 // len(position), memory), ceil(1 / self.step_size**2)
-        self.plan = Plan(draws, max_draws=min(16 * draws, memory), thin=min(thin, 1000))
+        self.plan = Plan(draws, max_draws=min(max(16 * draws, _ENOUGH_DRAWS), memory), thin=min(thin, 1000))
         for _ in range(50 * self.plan.thin if method.warmup is None else method.warmup):
             self.step()
 

@@ -20,7 +20,7 @@ real_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="too slow on
 
 
 def short(guide, **settings):
-    return pmr.SVI(guide, **{"steps": 60, "check": False} | settings)
+    return pmr.SVI(guide, **{"steps": 40, "particles": 64, "check": False} | settings)
 
 
 MANY = {"chains": 64, "draws": 30, "warmup": 40}
@@ -31,9 +31,9 @@ CONTRACT = {
     "no arguments": (pmr.NUTS(**MANY), zoo.nested_uniforms),
     "summed out": (short("normal"), zoo.independent_classes),
     "foreign": (short(AutoMultivariateNormal), zoo.mild_regression),
-    "batches": (short("full_rank", batch_size=30, steps=200), zoo.mild_regression),
+    "batches": (short("full_rank", batch_size=30, steps=150), zoo.mild_regression),
     **{name: (short(name), zoo.mild_regression) for name in ("full_rank", "low_rank", "mixture", "flow", "laplace")},
-    **{name: (short(name, steps=150), zoo.independent_classes) for name in ("gumbel", "amortized")},
+    **{name: (short(name, steps=100), zoo.independent_classes) for name in ("gumbel", "amortized")},
 }
 
 
@@ -54,7 +54,7 @@ def test_each_method_at_its_defaults(method):
 @pytest.mark.parametrize("engine", ["plain", "pyro"])
 def test_slower_engines_find_the_mode(engine):
     known = zoo.mild_regression()
-    fit = pmr.fit(known.problem, short("map", steps=5, rate=0.001), device="cuda", engine=engine)
+    fit = pmr.fit(known.problem, pmr.SVI("map", steps=5, rate=0.001), device="cuda", engine=engine)
     assert fit.tier == engine
     assert fit.posterior.vector.is_cuda
     assert fit.posterior.sample(fit.posterior.sites, 1, 0)["beta"][0].tolist() == pytest.approx(
@@ -102,7 +102,7 @@ class Linear(PyroModule):
 
 def test_a_module_and_its_guide_are_moved_as_copies():
     module = Linear(*zoo.mild_regression().problem.args)
-    fit = pmr.fit(pmr.Problem(module), short(AutoNormal(module)), device="cuda")
+    fit = pmr.fit(pmr.Problem(module), short(AutoNormal(module), steps=60), device="cuda")
     x, y = module.x.numpy(), module.y.numpy()
     assert fit.params["shift"] == pytest.approx((y - x @ fit.posterior.moments("beta")[0]).mean(), abs=0.05)
     assert (module.shift.is_cuda, module.shift.item()) == (False, 0)
@@ -115,7 +115,7 @@ def test_data_in_a_closure_must_be_on_the_gpu_already(gpu):
     with pytest.raises(pmr.InputError, match=r"closure .* pass them as arguments"):
         pmr.fit(problem, "nuts", device="cuda")
     x, y = x.to(gpu), y.to(gpu)
-    compared = pmr.compare(problem, [short("laplace"), pmr.NUTS(**MANY)], device="cuda")
+    compared = pmr.compare(problem, [short("laplace"), CONTRACT["metropolis"][0]], device="cuda")
     for fit in compared.fits.values():
         known.assert_matched_by(fit, mean=0.25, sd=0.2)
 
@@ -134,7 +134,7 @@ def test_each_scenario_fits_and_predicts(name):
     problem = pmr.scenario(name, small.data(0), **small.options)
     method = small.method
     if isinstance(method, str) and name != "fault_diagnosis":
-        method = short("map", steps=2, init_scale=0.1)
+        method = pmr.SVI("map", steps=2, init_scale=0.1)
     elif name == "tomography":
         method = "map"
     fit = pmr.fit(problem, method, device="cuda")
@@ -151,6 +151,22 @@ def test_a_scenario_has_the_density_that_it_has_on_the_cpu(name, gpu):
         found = there(wanted.position.to(gpu))
         torch.testing.assert_close(found.flat.cpu(), wanted.flat, rtol=1e-4, atol=1e-4)
     assert there.evaluate._program.captures[2]
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        lambda here, there: here + there,
+        lambda here, there: here[there.long()],
+        lambda here, there: torch.stack([here[0], there[0]]),
+        lambda here, there: dist.Normal(there, here[0]).log_prob(there),
+        lambda here, there: np.asarray(there),
+        lambda here, there: torch.rand(2, device=there.device, generator=torch.Generator()),
+    ],
+)
+def test_the_gpu_refuses_what_cuda_does(fault, gpu):
+    with pytest.raises((RuntimeError, TypeError), match=r"device"):
+        fault(torch.ones(2), torch.ones(2, device=gpu))
 
 
 def with_constants(x):
