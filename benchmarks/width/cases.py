@@ -29,20 +29,20 @@ SCENARIOS = {
     "segments": Case("customers", 1000),
     "gene_expression": Case("expression", 100, "samples"),
     "rul": Case("pumps", 5, "units", (("members", 1),)),
-    "segmentation": Case("cells", 2, "images", (("members", 1),)),
+    "segmentation": Case("cells", 3, "images", (("members", 1),)),
     "tomography": Case("tilts", 5, "tilts"),
     "fault_diagnosis": Case("network", 30, "nodes"),
     "bimodal": Case(None, 1, factors=(1,)),
 }
 
-# Each kind of file is read at two sizes. Long fits, which are timed above, give way to a quick method.
-_QUICK = {"gene_expression": "map", "rul": "map", "segmentation": "map", "tomography": "exact"}
-_EACH_KIND = ("ctr, a user to 20 rows", "segmentation", "tomography", "fault_diagnosis")
+# Each kind of file is read at two sizes, and compared. Long fits, timed above, give way to a quick method.
+_QUICK = dict.fromkeys(["gene_expression", "rul", "segmentation", "tomography"], "map")
+_EACH_KIND = ("segmentation", "tomography", "fault_diagnosis")
 COMMANDS = {
     name: case._replace(method=_QUICK.get(name, "auto"), factors=(1, 10) if name in _EACH_KIND else (1,))
     for name, case in SCENARIOS.items()
-    if name not in ("ctr", "house_prices")
-}
+    if name != "house_prices" and not name.startswith("ctr")
+} | {"ctr": Case("sparse_clicks", 30_000, options=_PERSONAL, method="online")}
 
 # Each method, on a model that it serves.
 _REGRESSION = "credit_risk", Case("applicants", 1000, options=_LINEAR)

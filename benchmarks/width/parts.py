@@ -76,7 +76,10 @@ def _commands(name):
             found = {"fit": _command("fit", scenario, *data, *flags, "--method", case.method, "--out", fit)}
             if scenario not in ("fault_diagnosis", "bimodal"):
                 found["predict"] = _command("predict", fit, *data)
-            found["compare"] = _command("compare", scenario, *data, *flags, "--methods", case.method, "--report", page)
+            if len(case.factors) > 1:
+                found["compare"] = _command(
+                    "compare", scenario, *data, *flags, "--methods", case.method, "--report", page
+                )
         yield from ({"call": call, "value": seconds} for call, (seconds, _) in found.items())
         yield {"call": "peak", "value": max(peak for _, peak in found.values())}
 
