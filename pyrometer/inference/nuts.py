@@ -65,7 +65,7 @@ class NUTS(Sampler):
             warmup = 400 if self.warmup is None else self.warmup
             return PyroChains(target, self.chains or 2, warmup, self.target_accept or 0.8, self.max_depth)
         state = target.spread_chains(self.chains)
-        if target.evaluate.tier == "compiled" and target.size <= DENSE_UP_TO:
+        if target.is_fast and target.size <= DENSE_UP_TO:
             return NutsChains(self, target, *searched_start(target, len(state.log_density)))
         return NutsChains(self, target, state)
 
@@ -121,7 +121,7 @@ class NutsChains(Chains):
         return tree, torch.where(tree.steps > 0, tree.acceptance / tree.steps, self.acceptance - 0.1)
 
     def exhausted(self, share: float = 1) -> bool:
-        step = self.target.work + CALL_WORK + _LATENT_WORK * self.target.size
+        step = self.target.work + CALL_WORK + _LATENT_WORK * self.target.size // self.target.speed
         return self.transition.gradients * self.count * step > share * self.budget
 
     def step(self) -> Record:

@@ -22,7 +22,7 @@ class Ranks:
         if together and not distributed.is_initialized():
             if "RANK" not in os.environ:
                 raise InputError("distributed=True needs the script to be started by torchrun.")
-            distributed.init_process_group()
+            distributed.init_process_group("gloo")  # beside a GPU torch would choose NCCL, which refuses CPU tensors
         self.rank = distributed.get_rank() if together else 0
 
     def averaged(self, gradient: Gradient) -> Gradient:

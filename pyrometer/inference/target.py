@@ -21,6 +21,7 @@ _LARGEST_DETERMINISTIC = 50_000  # elements; 4,000 draws of that many take 1.6 G
 _FIXED_PARAMS = "The model's pyro.params were held at their initial values. Only a guide learns them."
 _REACH = (1, 1, 4, 4, 1, 1, 12, 12)
 _PLAIN_WORK = 2_000_000  # what a run of a small model in plain Pyro costs, in compiled operations a chain
+_GPU_SPEED = 16  # a guess at how many times faster than two cores a GPU does a model's float64 arithmetic
 
 
 class RandomDensity(Unsupported):
@@ -102,7 +103,16 @@ class Target:
     @property
     def work(self) -> int:
         """Roughly what one chain's gradient costs."""
-        return self.evaluate.work + (0 if self.evaluate.tier == "compiled" else _PLAIN_WORK)
+        return self.evaluate.work // self.speed + (0 if self.is_fast else _PLAIN_WORK)
+
+    @property
+    def speed(self) -> int:
+        return _GPU_SPEED if self.space.device.type == "cuda" else 1
+
+    @property
+    def is_fast(self) -> bool:
+        """Whether a gradient costs no Python for each operation: it is compiled, or replayed on a GPU."""
+        return self.evaluate.tier == ("traced" if self.space.device.type == "cuda" else "compiled")
 
     def weights(self, centring: Tensor) -> Tensor | None:
         return centring if len(self.hierarchical) else None

@@ -23,6 +23,8 @@ SHARED = ("noise", *(f"{side}_{part}" for side in SIDES for part in ("mean", "sl
 class FactorChains(Conditionals):
     """`priors` holds the model's distribution, element by element, for each of `SHARED`."""
 
+    on_device = True
+
     def __init__(
         self,
         user: Tensor,

@@ -55,7 +55,7 @@ def matched(priors: Mapping[str, Any] | None, layout: Layout) -> Given:
     given = {}
     for site, prior in (priors or {}).items():
         with torch.random.fork_rng([]):
-            torch.manual_seed(0)
+            torch.default_generator.manual_seed(0)
             draws = prior.sample([10_000]).numpy(force=True).astype(float)
         draws = draws.reshape(len(draws), -1) if site in layout.sizes else np.log(draws.ravel().clip(1e-300))
         low, median, high = np.quantile(draws, ndtr([-1, 0, 1]), axis=0)
