@@ -73,7 +73,8 @@ class Gumbel(Normal):
     - "score": hard draws, with a baseline. Unbiased and noisy, and it serves any model.
     - "enumerate": the exact expectation.
 
-    Discrete and continuous sites are independent under it, so it is too narrow where classes overlap.
+    Discrete and continuous sites are independent under it, so it is too narrow where classes overlap. Under
+    Pyro's own SVI, train it with `guide.loss`: hard draws carry no gradient to the discrete sites.
     """
 
     def __init__(
@@ -166,7 +167,3 @@ class Gumbel(Normal):
             trace = self.space.trace(placed)
         elbo = Joint(trace).summed() + placed.log_jacobian + sum(term.sum() for _, term in terms)
         return Particle(elbo, terms + terms_of(trace), scores)
-
-    def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
-        """Hard draws, for prediction. They carry no gradient to the discrete sites: train with `guide.loss`."""
-        return super().forward(*args, **kwargs)

@@ -44,7 +44,7 @@ class Space:
         for name, latent in self.latents.items():
             self.spans[name] = slice(self.size, self.size + latent.shape.numel())
             self.size += latent.shape.numel()
-        self.padded: set[str] = set()
+        self.padded: set[str] = set()  # `_is_padding` runs the model, which reads this
         self.padded = {name for name, site in self.found.masked.items() if self._is_padding(site)}
 
     def _is_padding(self, site: Site) -> bool:

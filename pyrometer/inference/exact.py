@@ -116,6 +116,5 @@ class Exact:
         if terms.derived:
             derived = terms.deterministic(tables.states(self.draws))
             tables = replace(tables, derived={name: values[None] for name, values in derived.items()})
-        return Outcome(tables, Diagnostics(figures={"log_evidence": float(log_evidence[0])})).from_cpu(
-            self.name, context
-        )
+        found = Diagnostics(figures={"log_evidence": float(log_evidence[0])})
+        return Outcome(tables, found).from_cpu(self.name, context)

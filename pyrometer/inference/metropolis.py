@@ -46,6 +46,11 @@ def best_acceptance(size: int) -> float:
     return 0.234 + 0.206 / size
 
 
+def walk_pace(size: int) -> int:
+    """How many steps of a random walk go as far as one of NUTS, capped so that warm-up stays affordable."""
+    return min(3 * size + 2, 200)
+
+
 class Walk:
     """One random-walk step for each chain: `Walk(density, point)(state, step_size, metric)` is a `Move`."""
 
@@ -96,7 +101,7 @@ class Metropolis(Sampler):
         target = Target(space_of(problem, context), context, recentre=adapting)
         size, state = target.size, target.spread_chains(self.chains)
         walk = _Hastings(target, self.proposal) if self.proposal else Walk(target, target.point)
-        chains = WalkChains(target, walk, state, acceptance=best_acceptance(size), pace=min(3 * size + 2, 200))
+        chains = WalkChains(target, walk, state, acceptance=best_acceptance(size), pace=walk_pace(size))
         if adapting:
             chains.adapt(self.warmup)
             return chains
@@ -175,12 +180,12 @@ class WalkChains(Chains):
     def step(self) -> Record:
         self.steps += 1
         self.state = self.walk(self.state, *self.settings)
-        return self.state.copies("position", "log_density", "acceptance")
+        return {name: self.state.copy(name) for name in ("position", "log_density", "acceptance")}
 
     def sites(self, kept: Record) -> Sites:
         return self.target.sites(kept["position"])
 
     def review(self, kept: Record) -> Diagnostics:
         figures = {"acceptance": kept["acceptance"].mean().item(), "step_size": self.settings[0].value[0].item()}
-        traces = {"log_density": kept["log_density"].numpy(force=True)}
+        traces = {"log_density": kept["log_density"][..., 0].numpy(force=True)}
         return Diagnostics(figures=figures, traces=traces) + self.target.notes

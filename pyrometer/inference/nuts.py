@@ -20,7 +20,7 @@ from pyrometer.inference.pyro_own import PyroChains
 from pyrometer.inference.sampler import Chains, Plan, Record, Sampler
 from pyrometer.inference.search import searched_start
 from pyrometer.inference.target import Target, space_of
-from pyrometer.inference.trajectory import Transition
+from pyrometer.inference.trajectory import Transition, Tree
 from pyrometer.inference.warmup import Warmup
 
 BUDGET = 2e12  # operations, over all chains: about four minutes on two cores
@@ -31,6 +31,7 @@ _SLUGGISH = 0.5  # any lag-1 autocorrelation is above this
 _LATENT_WORK = 200  # and what its metric and its tree cost, for each latent
 _MANY, _SUPERCHAINS = 64, 8  # from this many chains up, they start in groups and are judged by nested R-hat
 _ACCEPTANCES = (0.8, 0.93, 0.99)
+_STATISTICS = Tree._fields[Tree._fields.index("log_density") : Tree._fields.index("stopped") + 1]
 
 
 @stored("nuts")
@@ -130,13 +131,13 @@ class NutsChains(Chains):
             self.trial.append(self.state.position.clone())
             if len(self.trial) == _TRIAL and _memory(torch.stack(self.trial, 1)) > _SLUGGISH:
                 self.depth = self.method.max_depth
-        return self.state.copies("position", "log_density", "energy", "acceptance", "steps", "diverged", "stopped")
+        return {"position": self.state.copy("position"), "statistics": self.state.copy(_STATISTICS[0], _STATISTICS[-1])}
 
     def sites(self, kept: Record) -> Sites:
         return self.target.sites(kept["position"])
 
     def retuned(self, kept: Record) -> bool:
-        if kept["diverged"].mean() <= MOST_DIVERGENT or not self.cautious or self.exhausted(0.3):
+        if _statistics(kept)["diverged"].mean() <= MOST_DIVERGENT or not self.cautious or self.exhausted(0.3):
             return False
         self.acceptance = self.cautious.pop(0)
         self.warm.state, self.warm.step_size = self.state, self.warm.step_size / 2
@@ -145,6 +146,7 @@ class NutsChains(Chains):
         return True
 
     def review(self, kept: Record) -> Diagnostics:
+        kept = _statistics(kept)
         traces = {name: kept[name].numpy(force=True) for name in ("log_density", "energy", "steps")}
         traces["diverging"] = kept["diverged"].numpy(force=True) > 0
         depth_hits = int(((kept["stopped"] == 0) & (kept["steps"] >= 2**self.method.max_depth - 1)).sum())
@@ -158,6 +160,11 @@ class NutsChains(Chains):
         hit = f"{depth_hits} trajectories reached the depth limit. That costs time, not accuracy."
         found = Diagnostics(notes=(hit,) if depth_hits else (), figures=figures, traces=traces)
         return review_energy(traces["diverging"], traces["energy"]) + found + self.target.notes
+
+
+def _statistics(kept: Record) -> Record:
+    """They are recorded as one tensor, since on a small model a copy of each would cost a quarter of a draw."""
+    return dict(zip(_STATISTICS, kept["statistics"].movedim(-1, 0).contiguous(), strict=True))
 
 
 def _memory(positions: Tensor) -> float:

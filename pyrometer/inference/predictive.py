@@ -1,7 +1,6 @@
 """Running a model forward under a posterior's draws."""
 
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -12,12 +11,10 @@ from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor, nn
 
-from pyrometer.diagnostics.findings import Diagnostics, check
 from pyrometer.errors import InputError
 from pyrometer.guides.amortized import Amortized
 from pyrometer.guides.joint import Site, is_deterministic, log_prob, sample_sites
 from pyrometer.guides.plates import rows
-from pyrometer.guides.supports import unwrapped
 from pyrometer.guides.survey import own_dtype
 from pyrometer.inference.approximation import Approximation, Encoded, as_chain
 from pyrometer.inference.engine import Batched, Layout
@@ -27,7 +24,7 @@ from pyrometer.inference.problem import Problem
 from pyrometer.inference.target import in_blocks, space_of
 
 
-class _Fitted(Messenger):
+class Fitted(Messenger):
     """Gives the model a draw of its latents and its learned parameters.
 
     A latent whose shape has changed belongs to new rows, and is drawn from its prior. With `predicting`, so is
@@ -76,7 +73,7 @@ def _over_draws(problem: Problem, draws: Sites, one: Callable[..., dict[str, Ten
     layout = Layout.of(values, leading=1)
     flat = layout.pack(values, leading=1)
     with context.for_checks().isolated(), torch.no_grad():
-        first, double = _in_either_dtype(problem, one, layout.unpack(flat[0]))
+        first, double = in_either_dtype(problem, one, layout.unpack(flat[0]))
         size = sum(each.numel() for each in first.values())
         results = in_blocks(
             Batched(lambda row: one(layout.unpack(row), double), context.for_checks().engine), flat, size
@@ -84,42 +81,12 @@ def _over_draws(problem: Problem, draws: Sites, one: Callable[..., dict[str, Ten
     return {name: each.reshape(chains, count, *each.shape[1:]).numpy(force=True) for name, each in results.items()}
 
 
-def _in_either_dtype(problem: Problem, one: Callable[..., Any], values: Mapping[str, Tensor]) -> tuple[Any, bool]:
+def in_either_dtype(problem: Problem, one: Callable[..., Any], values: Mapping[str, Tensor]) -> tuple[Any, bool]:
     """`one(values, double)` and `double`, which follows the arguments unless the model's own tensors refuse that."""
     try:
         return one(values, problem.is_double), problem.is_double
     except RuntimeError:
         return one(values, not problem.is_double), not problem.is_double
-
-
-def review_ranges(problem: Problem, draws: Sites, params: Sites) -> Diagnostics:
-    """Whether probabilities and rates are in range, at three of the draws.
-
-    Out of range, most densities are NaN, which keeps a method away. These ones stay finite, and mean nothing.
-    """
-
-    def out_of_range(values: Mapping[str, Tensor], double: bool) -> list[str]:
-        with rows(), poutine.trace() as tracer, _Fitted(values, params, False, double), torch.no_grad():
-            problem()
-        return [
-            f"{site['name']!r} is given {name} of {held.min() if held.min() < 0 else held.max():.3g}"
-            for site in sample_sites(tracer.trace)
-            if site["mask"] is None and not isinstance(site["fn"], dist.MaskedDistribution)
-            for name, most in (("probs", 1.0001), ("rate", torch.inf))
-            if isinstance(held := vars(unwrapped(site["fn"])).get(name), Tensor)
-            and ((held < -1e-4) | (held > most)).any()
-        ]
-
-    found: list[str] = []
-    for index in (0, -1, next(iter(draws.values())).shape[1] // 2):
-        values = {name: torch.tensor(each[0, index], device=problem.device) for name, each in draws.items()}
-        with suppress(RuntimeError):  # such as a Cholesky factor that the fit found in float64, and float32 cannot
-            found += _in_either_dtype(problem, out_of_range, values)[0]
-    return check(
-        not found,
-        f"Under the posterior, {''.join(found[:1])}, which is out of range. Pass it through a sigmoid or exp, or give "
-        "the latents priors that keep it in range.",
-    )
 
 
 def predictive(problem: Problem, posterior: Posterior, params: Sites, context: Context) -> Sites:
@@ -134,7 +101,7 @@ def predictive(problem: Problem, posterior: Posterior, params: Sites, context: C
         draws = {**draws, **_encoded(problem, posterior, context)}
 
     def one(values: dict[str, Tensor], double: bool) -> dict[str, Tensor]:
-        with rows(), poutine.trace() as tracer, _Fitted(values, params, True, double):
+        with rows(), poutine.trace() as tracer, Fitted(values, params, True, double):
             problem()
         sites = [
             site for site in tracer.trace.nodes.values() if site["type"] == "sample" and not site_is_subsample(site)
@@ -177,7 +144,7 @@ def log_likelihood(problem: Problem, draws: Sites, params: Sites, context: Conte
     problem = problem.to(context.device)
 
     def one(values: dict[str, Tensor], double: bool) -> dict[str, Tensor]:
-        with rows(), poutine.trace() as tracer, _Fitted(values, params, False, double):
+        with rows(), poutine.trace() as tracer, Fitted(values, params, False, double):
             problem()
         observed = [site for site in sample_sites(tracer.trace) if site["is_observed"]]
         data = [site for site in observed if not isinstance(site["fn"], dist.Unit)] or observed

@@ -10,8 +10,8 @@ import torch
 from pyrometer.errors import InputError
 from pyrometer.inference.fit import Fit
 from pyrometer.inference.method import Context, Method
-from pyrometer.inference.predictive import review_ranges
 from pyrometer.inference.problem import Problem
+from pyrometer.inference.ranges import review_ranges
 
 _MIXED_DEVICES = re.compile(r"same device|is on CPU|torch\.cuda\.\w+.*should be the same|device type tensor to numpy")
 

@@ -74,25 +74,22 @@ def train(method: SVI, objective: Objective, searched: bool) -> tuple[Tensor, Di
             bar.set_postfix(elbo=f"{ascent.history[-1]:.6g}", refresh=False)
     _reseed(objective, len(ascent.history), 0)
     vector = ascent.average if best is None else best
-    variance = (
-        objective.each(
-            vector,
-            len(ascent.history),
-            Bundle.of(
-                objective.numbers.value.repeat(
-                    8 if objective.layout.size < 10_000 and objective.estimate.tier != "plain" else 2
-                )
-            ),
-        )[1:]
-        .var(1)
-        .mean()
-    )
     found = Diagnostics(
-        figures={"steps": len(ascent.history), "gradient_variance": variance.item()},
+        figures={
+            "steps": len(ascent.history),
+            "gradient_variance": _gradient_variance(objective, vector, len(ascent.history)),
+        },
         traces={"elbo": np.array(ascent.history)},
     )
     stopped = check(finished, f"Interrupted after {len(ascent.history)} steps.")
     return vector, found + stopped + (_review(ascent) if best is None else Diagnostics())
+
+
+def _gradient_variance(objective: Objective, vector: Tensor, age: int) -> float:
+    """Of one particle's gradient, averaged over the parameters."""
+    cheap = objective.layout.size < 10_000 and objective.estimate.tier != "plain"
+    numbers = Bundle.of(objective.numbers.value.repeat(8 if cheap else 2))
+    return objective.each(vector, age, numbers)[1:].var(1).mean().item()
 
 
 def _reseed(objective: Objective, age: int, rank: int, mirrored: bool = False) -> None:

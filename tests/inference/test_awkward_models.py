@@ -186,6 +186,11 @@ def test_a_probability_out_of_range_is_not_ok():
     assert "'y' is given probs of" in fit.diagnostics.problems[0]
 
 
+def test_mass_too_near_one_for_floating_point_is_not_ok():
+    fit = pmr.fit(pmr.Problem(lambda: sample("mu", dist.Beta(0.03, 0.03))), "nuts")
+    assert "too near 1" in fit.diagnostics.problems[0]
+
+
 def test_a_sampler_that_held_the_params_is_no_reference():
     problem = pmr.Problem(in_a_plate, lambda mu: dist.Normal(mu + pyro.param("shift", torch.tensor(0.0)), 1.0), Y)
     comparison = pmr.compare(problem, ["normal", "nuts"])

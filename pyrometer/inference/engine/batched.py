@@ -1,14 +1,13 @@
 """Choose the fastest tier that gives the function's own answers."""
 
-import gc
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from pyrometer.inference.engine.bundle import Bundle, Layout
+from pyrometer.inference.engine.collector import uncollected
 from pyrometer.inference.engine.compiler import Compiled
 from pyrometer.inference.engine.graph import Graph, Untraceable
 from pyrometer.inference.engine.noise import Noise
@@ -50,7 +49,7 @@ class Batched:
                 chains = flat.shape[1]
         if self._program is None:
             self._takes = [arg.layout if isinstance(arg, Bundle) else Layout.of(arg, leading=1) for arg in args]
-            with _uncollected():
+            with uncollected():  # tracing keeps all that it makes, and passes over that cost a third of its time
                 self._program = self._choose(flats, chains)
         if self._counts != _NO_NOISE:
             flats += self._draw(chains, flats[0])
@@ -172,18 +171,6 @@ class Batched:
                 if not (close | ~size.isfinite()).all():
                     return False
         return True
-
-
-@contextmanager
-def _uncollected() -> Iterator[None]:
-    """Tracing keeps all that it makes, and the collector's passes over that took a third of a long model's time."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
 
 
 def _of_chain(flats: Sequence[Tensor], chain: int) -> list[Tensor]:

@@ -85,13 +85,10 @@ class Bundle:
         """Its first fields, which must be those of `layout`. Nothing is copied."""
         return Bundle(layout, self.flat if layout.size == self.layout.size else self.flat[: layout.size])
 
-    def copies(self, *names: str) -> dict[str, Tensor]:
-        """Scalar or vector fields as float64, apart from its storage, so that it may be freed."""
-        fields = [self.layout.fields[name] for name in names]
-        return {
-            name: (self.flat[span].t() if shape else self.flat[span.start]).clone()
-            for name, (span, shape, _) in zip(names, fields, strict=True)
-        }
+    def copy(self, first: str, last: str | None = None) -> Tensor:
+        """A run of fields as (chains, size), apart from its storage, so that it may be freed."""
+        fields = self.layout.fields
+        return self.flat[fields[first][0].start : fields[last or first][0].stop].t().clone()
 
     def every(self, name: str) -> bool:
         """Whether a scalar flag is set for every chain."""

@@ -3,7 +3,6 @@
 A trace draws no random numbers, which are among its inputs, so a replay needs no generator.
 """
 
-import gc
 import warnings
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -12,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from pyrometer.inference.engine.collector import uncollected
 from pyrometer.inference.engine.graph import Call
 from pyrometer.inference.engine.traced import Traced
 
@@ -94,14 +94,10 @@ def _rehearse(run: Callable[[], Tensor]) -> None:
 
 def _captured(run: Callable[[], Tensor]) -> tuple[torch.cuda.CUDAGraph, Tensor]:
     """`torch.cuda.graph` would empty the allocator's cache each time, and keep its stream current after a failure."""
-    graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
-    gc.disable()  # freeing an earlier fit's graphs would break the capture
-    try:
+    graph = torch.cuda.CUDAGraph()
+    with uncollected():  # freeing an earlier fit's graphs would break the capture
         graph.capture_begin(capture_error_mode="thread_local")
         try:
             return graph, run()
         finally:
             graph.capture_end()
-    finally:
-        if collecting:
-            gc.enable()

@@ -13,7 +13,7 @@ from pyrometer.inference.discrete.terms import Values
 from pyrometer.inference.engine import Batched, Bundle
 from pyrometer.inference.gibbs.sitewise import SitewiseChains
 from pyrometer.inference.method import Context
-from pyrometer.inference.metropolis import Metropolis, Walk, WalkChains, best_acceptance
+from pyrometer.inference.metropolis import Metropolis, Walk, WalkChains, best_acceptance, walk_pace
 from pyrometer.inference.nuts import NUTS, NutsChains
 from pyrometer.inference.posterior import Sites
 from pyrometer.inference.sampler import Chains, Record
@@ -108,6 +108,6 @@ def within(kernel: NUTS | Metropolis, others: SitewiseChains, context: Context) 
     state = target.starts(len(others.states))
     if isinstance(kernel, NUTS):
         return _Nuts(kernel, target, state)
-    chains = _Walk(target, Walk(target, target.point), state, best_acceptance(target.size), 3 * target.size + 2)
+    chains = _Walk(target, Walk(target, target.point), state, best_acceptance(target.size), walk_pace(target.size))
     chains.adapt(kernel.warmup)
     return chains
