@@ -8,7 +8,7 @@ from typing import Any, get_args
 import numpy as np
 import torch
 
-from pyrometer.data.archive import PathLike
+from pyrometer.data.files import PathLike
 from pyrometer.errors import InputError, unknown
 from pyrometer.inference import comparison
 from pyrometer.inference.fit import Fit
@@ -104,7 +104,7 @@ def compare(
     }
     if not jobs:
         raise InputError("There is nothing to compare: give at least one method and one seed.")
-    return Comparison(*comparison.compared(jobs, mapper(workers)))
+    return comparison.compared(Comparison, jobs, mapper(workers))
 
 
 def load(path: PathLike, model: Callable[..., Any] | None = None, **code: Any) -> Fit:

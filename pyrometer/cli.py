@@ -55,7 +55,7 @@ def _list(parser: _Parser, words: list[str]) -> None:
 
 def _compare(parser: _Parser, words: list[str]) -> None:
     """Fit a scenario by several methods, and say which to trust."""
-    parser.add_argument("--methods", type=_names, help="comma-separated (default: normal,full_rank,nuts)")
+    parser.add_argument("--methods", type=_names, help="comma-separated (default: the scenario's own list)")
     parser.add_argument("--test", default="0.2", help="share of rows to hold out, or a file of them (default: 0.2)")
     parser.add_argument("--report", metavar="PAGE.html", help="also write the report")
     parser.add_argument("--workers", type=int, default=1, help="processes to spread the methods over")
@@ -93,7 +93,7 @@ def _predict(parser: _Parser, words: list[str]) -> None:
     fit = pmr.load(args.fit)
     if fit.scenario is None:
         raise InputError(f"{args.fit} is a fit of your own model, whose code it does not hold. Predict from Python.")
-    from pyrometer.data.tables import write_table
+    from pyrometer.data.writing import write_table
 
     write_table(fit.predict(args.data, level=args.level), args.out or sys.stdout)
 
@@ -117,7 +117,8 @@ def _problem(parser: _Parser, words: list[str], output: str) -> tuple[argparse.N
     name = words[0] if words and not words[0].startswith("-") else next((w for w in words if w in SCENARIOS), None)
     options = _add_options(parser, scenario_class(name)) if name else {}
     args = parser.parse_intermixed_args(words)
-    _check_output(getattr(args, output), *(getattr(args, each, None) for each in ("data", "test", "angles", "density")))
+    inputs = [value for name, value in vars(args).items() if name != output and isinstance(value, str)]
+    _check_output(getattr(args, output), *inputs)
     given = {option: finish(getattr(args, option)) for option, finish in options.items() if hasattr(args, option)}
     problem = pmr.scenario(args.scenario, args.data, seed=args.seed, **given)
     return args, problem, {"seed": args.seed, "device": args.device, "engine": args.engine}

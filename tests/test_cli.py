@@ -67,6 +67,7 @@ def test_fit_then_predict(sales, tmp_path, capsys):
         ("compare house_prices {} --target price --test lots", "--test takes"),
         ("compare house_prices --rank 3", "Unrecognized"),
         ("fit house_prices {} --target price --out {}", "overwritten"),
+        ("fit fault_diagnosis --cases {} --out {}", "overwritten"),
         ("fit tomography --density {} --out {}", "overwritten"),
         ("fit house_prices --out no/such/folder/fit", "folder does not exist"),
         ("predict {} {}", "not a fit saved by pyrometer"),

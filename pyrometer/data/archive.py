@@ -1,7 +1,6 @@
 """One versioned file for a tree of records: a zip of `manifest.json` and NumPy arrays, with no pickle."""
 
 import json
-import os
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
@@ -9,12 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from pyrometer.data.files import atomic
+from pyrometer.data.files import PathLike, atomic
 from pyrometer.data.records import pack, unpack
 from pyrometer.errors import InputError
 
 FORMAT = 1
-PathLike = str | os.PathLike[str]
 
 
 def write_archive(path: PathLike, kind: str, tree: Any, needs: str | None = None) -> None:

@@ -14,7 +14,8 @@ import pandas as pd
 import pyarrow as pa
 
 from pyrometer.data.columns import column, find_column
-from pyrometer.data.tables import PARQUET, Source, read_table, reading
+from pyrometer.data.files import reading
+from pyrometer.data.tables import PARQUET, Source, read_table
 
 MOST_ROWS = 1_000_000  # of a Parquet file that is read whole
 _BATCH_CELLS = 4_000_000

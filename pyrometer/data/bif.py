@@ -5,11 +5,11 @@ import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from os import PathLike
 from pathlib import Path
 
 import numpy as np
 
+from pyrometer.data.files import PathLike, reading
 from pyrometer.data.network import Network, Node, ordered
 from pyrometer.errors import InputError, unknown
 
@@ -25,19 +25,18 @@ _TOKEN = re.compile(
 )
 
 
-def read_bif(path: str | PathLike[str]) -> Network:
+def read_bif(path: PathLike) -> Network:
     """The network in a `.bif` or `.bif.gz` file."""
     path = Path(path).expanduser()
-    try:
+    with reading(path):
         with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
             raw = file.read(MOST_BYTES + 1)
         if len(raw) > MOST_BYTES:
             raise InputError(f"it holds more than the limit of {MOST_BYTES:,} bytes.")
-        return parse_bif(raw.decode("utf-8-sig"))
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    except (OSError, EOFError, InputError) as error:
-        raise InputError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
+        try:
+            return parse_bif(raw.decode("utf-8-sig"))
+        except UnicodeDecodeError:
+            raise InputError("it is not UTF-8 text. Save it as UTF-8.") from None
 
 
 def parse_bif(text: str) -> Network:

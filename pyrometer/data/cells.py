@@ -53,7 +53,9 @@ def tabulate(rows: Iterator[Row], mark: Mark | None, *, ragged: bool = False) ->
     _refuse_totals(texts)
     table = pd.DataFrame(_typed(dict(zip(labels, used.values(), strict=True)), mark))
     if 0 in used and not names[0]:  # row labels, as pandas and R write them
-        return table.set_index(labels[0]).rename_axis(None)
+        table = table.set_index(labels[0]).rename_axis(None)
+        if table.index.equals(pd.RangeIndex(1, len(table) + 1)):  # R counts from 1, and errors add 1 to a label
+            return table.reset_index(drop=True)
     return table
 
 

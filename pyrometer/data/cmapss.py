@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from pyrometer.data.columns import as_numbers
-from pyrometer.data.tables import reading
+from pyrometer.data.files import reading
 from pyrometer.errors import InputError
 
 LIFE = "remaining_life"

@@ -13,11 +13,11 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 
+from pyrometer.data import dates
 from pyrometer.data.numbers import is_blank, parse_number, shown_mark
 from pyrometer.errors import InputError, unknown
 
 Kind = Literal["number", "date", "yes_no", "category", "empty"]
-DAY = 86_400  # seconds
 _JUDGED = 2000  # cells from which a column's kind is told
 _RESPELLED = 200  # levels among which a number's spelling is looked for
 _FLOATS = (float, np.floating)
@@ -26,14 +26,6 @@ _ID_NAME = re.compile(r"(?i:(^|[ _.])id$|^index$)|[a-z]I[dD]$|^Unnamed: 0")
 _YES = ("yes", "y", "true", "t", "ja", "oui", "si", "sí", "wahr", "vrai", "是")
 _NO = ("no", "n", "false", "f", "nein", "non", "falsch", "faux", "否")
 _ANSWERS = dict.fromkeys((*_YES, "1"), 1.0) | dict.fromkeys((*_NO, "0"), 0.0)
-_MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
-_ISO = r"\d{4}-\d\d-\d\d(?:[ T][\d:.+Z-]+)?"
-_YEAR_LAST = re.compile(r"(\d\d?)([/.-])(\d\d?)\2(?:\d{4}|\d\d)\b")
-_DATE = re.compile(
-    rf"\d{{4}}([/.-])\d\d?\1\d\d?|\d{{4}}-\d\d$|(?:19|20)\d{{6}}(?:T|$)|\d\d?([/.-])\d\d?\2(?:\d{{4}}|\d\d)\b"
-    rf"|(?:[a-z]+, )?(?:\d\d?[ -]{_MONTH}[ ,-]+\d\d|{_MONTH} (?:\d\d?,? )?\d{{4}})",
-    re.IGNORECASE,
-)
 
 
 @lru_cache(maxsize=65_536)
@@ -103,7 +95,7 @@ def as_numbers(values: pd.Series, *, empty: bool = False) -> np.ndarray:
     if values.dtype.kind in "biuf":
         numbers = values.to_numpy(float, na_value=np.nan)
     elif values.dtype.kind == "m":
-        numbers = values.dt.total_seconds().to_numpy(float, na_value=np.nan) / DAY
+        numbers = values.dt.total_seconds().to_numpy(float, na_value=np.nan) / dates.DAY
     else:
         codes, texts = _distinct(values)
         parsed = _parse_numbers(texts)
@@ -183,22 +175,16 @@ def is_named_as_id(name: Hashable) -> bool:
 def as_dates(values: pd.Series, *, empty: bool = False, day_first: bool | None = None) -> np.ndarray:
     """Days since 1970, in UTC. `day_first` settles 01/02/2024 where no other date in the column does."""
     if values.dtype.kind == "M":
-        return _filled(values, _days(pd.DatetimeIndex(values)), empty, "a date")
-    if len(values) > _JUDGED and values.astype("string").str.fullmatch(_ISO).fillna(False).all():
-        days = _days(pd.DatetimeIndex(pd.to_datetime(values, format="ISO8601", utc=True, errors="coerce")))
-        if not np.isnan(days).any():  # a long column of plain timestamps needs no look at each
-            return days
+        return _filled(values, dates.days_of(pd.DatetimeIndex(values)), empty, "a date")
+    if len(values) > _JUDGED and (days := dates.plain_dates(values)) is not None:
+        return days
     codes, texts = _distinct(values)
-    texts = [_respell_date(text) for text in texts]
-    shown = _day_first(texts)
+    shown = dates.shown_order(texts)
     day_first = day_first if shown is None else shown
     if day_first is None:
-        unclear = np.array([bool(parts and int(parts[1]) != int(parts[3])) for parts in map(_YEAR_LAST.match, texts)])
+        unclear = np.array([dates.is_unclear(text) for text in texts])
         refuse(values, unclear[codes], "which could be day or month first", "Write dates as 2024-02-01.")
-    written = [_year_first(text, bool(day_first)) if _DATE.match(text) else None for text in texts]
-    days = _days(pd.to_datetime(written, format="ISO8601", utc=True, errors="coerce"))
-    if others := [i for i, text in enumerate(written) if text and np.isnan(days[i])]:
-        days[others] = _days(pd.to_datetime([written[i] for i in others], format="mixed", utc=True, errors="coerce"))
+    days = dates.parse_dates(texts, bool(day_first))
     bad = np.isnan(days) & np.array([not is_blank(text) for text in texts])
     refuse(values, bad[codes], "which is not a date", "Write dates as 2024-02-01.")
     return _filled(values, days[codes], empty, "a date")
@@ -206,7 +192,7 @@ def as_dates(values: pd.Series, *, empty: bool = False, day_first: bool | None =
 
 def date_order(values: pd.Series) -> bool | None:
     """Whether the column's dates put the day before the month. None if they do not show it."""
-    return None if values.dtype.kind == "M" else _day_first(_distinct(values)[1])
+    return None if values.dtype.kind == "M" else dates.shown_order(_distinct(values)[1])
 
 
 def as_times(values: pd.Series) -> np.ndarray:
@@ -245,8 +231,8 @@ def kind_of(values: pd.Series) -> Kind:
     if counts[numbers].sum() > counts.sum() / 2:
         ids = is_named_as_id(values.name) and not any("." in text or "," in text for text in texts)
         return "category" if ids or any(map(is_padded, texts)) else "number"
-    dates = [bool(_DATE.match(_respell_date(text))) for text in texts]
-    return "date" if counts[dates].sum() > counts.sum() / 2 else "category"
+    dated = [dates.is_date(text) for text in texts]
+    return "date" if counts[dated].sum() > counts.sum() / 2 else "category"
 
 
 def _distinct(values: pd.Series) -> tuple[np.ndarray, list[str]]:
@@ -281,31 +267,3 @@ def _filled(values: pd.Series, read: np.ndarray, empty: bool, wanted: str) -> np
     if not empty:
         refuse(values, np.isnan(read), f"where {wanted} is needed", "Fill it in or remove the row.")
     return read
-
-
-def _respell_date(text: str) -> str:
-    return re.sub(r"^(\d{4})年(\d\d?)月(\d\d?)日", r"\1-\2-\3", text)
-
-
-def _day_first(texts: list[str]) -> bool | None:
-    for parts in filter(None, map(_YEAR_LAST.match, texts)):
-        if int(parts[1]) > 12 or parts[2] == ".":
-            return True
-        if int(parts[3]) > 12:
-            return False
-    return None
-
-
-def _year_first(text: str, day_first: bool) -> str:
-    """One order for the whole column, since pandas would swap day and month cell by cell to fit."""
-    if not (parts := _YEAR_LAST.match(text)):
-        return text
-    day, month = (parts[1], parts[3]) if day_first else (parts[3], parts[1])
-    year = int(parts[0].rpartition(parts[2])[2])
-    year += 0 if year > 99 else 2000 if year < 69 else 1900  # POSIX's pivot
-    return f"{year}-{month:0>2}-{day:0>2}{text[parts.end() :]}" if int(month) <= 12 else "?"
-
-
-def _days(stamps: pd.DatetimeIndex) -> np.ndarray:
-    utc = stamps.tz_convert(None) if stamps.tz else stamps
-    return (utc.to_numpy() - np.datetime64(0, "s")) / np.timedelta64(DAY, "s")

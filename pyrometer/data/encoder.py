@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 
 from pyrometer.data import columns
+from pyrometer.data.dates import DAY
 from pyrometer.data.records import stored
 from pyrometer.errors import InputError
 
@@ -49,7 +50,7 @@ class Number:
         """Standardised values in the column's own units."""
         values = standardised * self.spread + self.centre
         if self.kind == "date":
-            return pd.Index(np.round(values * columns.DAY).astype("datetime64[s]"), name=self.name)
+            return pd.Index(np.round(values * DAY).astype("datetime64[s]"), name=self.name)
         return pd.Index([float(f"{value:.12g}") for value in values], name=self.name)
 
 

@@ -1,17 +1,44 @@
-"""Writing a file whole or not at all."""
+"""Files: errors that name them, and writes that are whole or not at all."""
 
+import csv
+import lzma
 import os
 import shutil
+import zipfile
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import pyarrow as pa
+
 from pyrometer.errors import InputError
+
+PathLike = str | os.PathLike[str]
+_DAMAGED = (
+    OSError,
+    EOFError,
+    UnicodeError,
+    csv.Error,
+    zipfile.BadZipFile,
+    zlib.error,
+    lzma.LZMAError,
+    pa.ArrowException,
+)
 
 
 @contextmanager
-def atomic(path: str | os.PathLike[str]) -> Iterator[Path]:
+def reading(what: object) -> Iterator[None]:
+    """Turn the errors of a damaged or absent file into one that names it."""
+    try:
+        yield
+    except (InputError, *_DAMAGED) as error:
+        raise InputError(f"Cannot read {what}: {getattr(error, 'strerror', None) or error}") from error
+
+
+@contextmanager
+def atomic(path: PathLike) -> Iterator[Path]:
     """A temporary path with the same file name, which replaces `path` if the block finishes."""
     target = Path(path).expanduser()
     try:
@@ -29,7 +56,7 @@ def atomic(path: str | os.PathLike[str]) -> Iterator[Path]:
         raise InputError(f"Cannot write {path}: {error.strerror or error}.") from error
 
 
-def make_folder(path: str | os.PathLike[str]) -> Path:
+def make_folder(path: PathLike) -> Path:
     """The folder, made if it is not there."""
     folder = Path(path).expanduser()
     try:

@@ -1,4 +1,4 @@
-"""Tables from files as people save them, and back to files."""
+"""Tables from files as people save them."""
 
 import bz2
 import csv
@@ -9,38 +9,23 @@ import math
 import os
 import re
 import zipfile
-import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from decimal import Decimal
 from itertools import islice
 from pathlib import Path
-from typing import IO, Any, TextIO, TypeAlias
+from typing import IO, Any, TypeAlias
 
 import pandas as pd
-import pyarrow as pa
 
 from pyrometer.data.cells import Row, check_names, check_size, tabulate
-from pyrometer.data.files import atomic
+from pyrometer.data.files import PathLike, reading
 from pyrometer.errors import InputError
 
-Source: TypeAlias = pd.DataFrame | str | os.PathLike[str]
+Source: TypeAlias = pd.DataFrame | PathLike
 MOST_BYTES = 2**30  # of a text file or a workbook, once unpacked
 MOST_PARQUET_BYTES = 2**32
-MOST_SHEET_ROWS = 2**20 - 1  # Excel's own limit, less the header
 PARQUET = (".parquet", ".pq")
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "cp1252", "gb18030")
-_DAMAGED = (
-    OSError,
-    EOFError,
-    UnicodeError,
-    csv.Error,
-    zipfile.BadZipFile,
-    zlib.error,
-    lzma.LZMAError,
-    pa.ArrowException,
-)
-_FORMULA = ("=", "+", "-", "@", "\t", "\r")  # what starts a formula in a spreadsheet (OWASP, CSV injection)
 
 
 def read_table(source: Source) -> pd.DataFrame:
@@ -61,40 +46,6 @@ def read_table(source: Source) -> pd.DataFrame:
     path = Path(source).expanduser()
     with reading(path):
         return read_table(_READERS.get(path.suffix.lower(), _read_text)(path))
-
-
-def write_table(table: pd.DataFrame, path: str | os.PathLike[str] | TextIO) -> None:
-    """Write the columns, whole or not at all, as Parquet, Excel, TSV or (perhaps compressed) CSV.
-
-    In a CSV or TSV, text that a spreadsheet would run as a formula gets an apostrophe before it. An open
-    stream gets CSV.
-    """
-    if not isinstance(path, str | os.PathLike):
-        _inert_table(table).to_csv(path, index=False, lineterminator="\n")
-        return
-    suffixes = [suffix.lower() for suffix in Path(path).suffixes] or [""]
-    if suffixes[-1] == ".xlsx" and len(table) > MOST_SHEET_ROWS:
-        raise InputError(f"Cannot write {path}: {len(table):,} rows are too many for Excel. Write .csv or .parquet.")
-    with atomic(path) as temporary:
-        if suffixes[-1] in PARQUET:
-            try:
-                table.to_parquet(temporary, index=False)
-            except pa.ArrowException as error:
-                raise InputError(f"Cannot write {path}: {error}. Give each column one type.") from error
-        elif suffixes[-1] == ".xlsx":
-            _write_excel(table, temporary)
-        else:
-            separator = "\t" if ".tsv" in suffixes else ","
-            _inert_table(table).to_csv(temporary, sep=separator, index=False, lineterminator="\r\n")
-
-
-@contextmanager
-def reading(what: object) -> Iterator[None]:
-    """Turn the errors of a damaged or absent file into one that names it."""
-    try:
-        yield
-    except (InputError, *_DAMAGED) as error:
-        raise InputError(f"Cannot read {what}: {getattr(error, 'strerror', None) or error}") from error
 
 
 def _check_bytes(size: int, most: int) -> None:
@@ -183,21 +134,3 @@ def _cell_text(cell: object) -> str:
 
 
 _READERS = dict.fromkeys(PARQUET, _read_parquet) | dict.fromkeys((".xlsx", ".xlsm"), _read_excel)
-
-
-def _write_excel(table: pd.DataFrame, path: Path) -> None:
-    with path.open("wb") as stream, pd.ExcelWriter(stream, engine="openpyxl") as writer:
-        table.to_excel(writer, index=False)
-        for row in writer.book.active.iter_rows():
-            for cell in row:
-                if cell.data_type == "f":  # openpyxl takes any text that starts with "=" for a formula
-                    cell.data_type = "s"
-
-
-def _inert_table(table: pd.DataFrame) -> pd.DataFrame:
-    inert = table.apply(lambda cells: cells if cells.dtype.kind in "biufM" else cells.map(_inert))
-    return inert.rename(columns=_inert)
-
-
-def _inert(cell: Any) -> Any:
-    return f"'{cell}" if isinstance(cell, str) and cell.lstrip(" ").startswith(_FORMULA) else cell

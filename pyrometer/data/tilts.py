@@ -11,9 +11,8 @@ from typing import Any
 import mrcfile
 import numpy as np
 
-from pyrometer.data.files import atomic
+from pyrometer.data.files import PathLike, atomic, reading
 from pyrometer.data.numbers import parse_number
-from pyrometer.data.tables import reading
 from pyrometer.errors import InputError
 
 MOST_VOXELS = 160**3
@@ -80,7 +79,7 @@ def _parsed(text: str) -> list[float]:
     return angles
 
 
-def read_mrc(path: str | os.PathLike[str]) -> tuple[np.ndarray, float]:
+def read_mrc(path: PathLike) -> tuple[np.ndarray, float]:
     """The values as (z, y, x), whatever the file's order of axes, and the size of a voxel."""
     path = Path(path).expanduser()
     # Microscopes and older programs leave out the stamps that a strict reading asks for.

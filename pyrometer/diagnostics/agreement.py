@@ -9,6 +9,7 @@ from pyrometer.diagnostics.convergence import labels
 from pyrometer.diagnostics.findings import Diagnostics, check
 
 Sites = Mapping[str, np.ndarray]
+TOLERANCE = 0.15  # of means, in sds, and of sds, unless a method sets its own
 _LEVELS = (np.arange(50) + 0.5) / 50
 _MOST_VARIATION = 0.08  # mean total variation over a discrete site
 _ADVICE = {

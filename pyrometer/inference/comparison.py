@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import pandas as pd
 
-from pyrometer.diagnostics.agreement import agreement, review_agreement
+from pyrometer.diagnostics.agreement import TOLERANCE, agreement, review_agreement
 from pyrometer.diagnostics.findings import Diagnostics, check
 from pyrometer.diagnostics.holdout import review_against_baseline, review_calibration
 from pyrometer.errors import InputError, Unsupported
@@ -20,7 +20,6 @@ from pyrometer.inference.scenario import Baseline
 from pyrometer.inference.target import space_of
 
 _REFERENCES = ("exact", "nuts", "gibbs", "metropolis")  # methods that are right in the limit, best first
-_TOLERANCE = 0.15
 FIGURES = [
     "seconds",
     "check_seconds",
@@ -112,8 +111,11 @@ def hold_out(problem: Problem, test: Any, seed: int) -> tuple[Problem, Any]:
     return (problem, None) if parts is None else (scenario.encode(parts[0]), parts[1])
 
 
-def compared(jobs: Mapping[str, Job], mapper: Callable[[Sequence[Job]], Iterable[Trial]]) -> tuple[Any, ...]:
-    """The fields of a `Comparison` of these jobs, which share a problem and test rows. `mapper` runs them."""
+C = TypeVar("C", bound=Comparison)
+
+
+def compared(kind: type[C], jobs: Mapping[str, Job], mapper: Callable[[Sequence[Job]], Iterable[Trial]]) -> C:
+    """A `kind` of comparison of these jobs, which share a problem and test rows. `mapper` runs them."""
     trials = dict(zip(jobs, mapper(list(jobs.values())), strict=True))
     errors = [trial.error for trial in trials.values() if isinstance(trial.error, InputError)]
     if len(errors) == len(trials) and not isinstance(errors[0], Unsupported):
@@ -143,8 +145,13 @@ def compared(jobs: Mapping[str, Job], mapper: Callable[[Sequence[Job]], Iterable
         verdict = "baseline: a point estimate, with no posterior"
         rows[baseline.name] = {"seconds": baseline_seconds, **baseline.scores, "ok": False, "verdict": verdict}
     table = pd.DataFrame(list(rows.values()), pd.Index(list(rows), name="method"))
-    scores = [column for column in table if column not in (*FIGURES, "ok", "verdict")]
-    return (table.reindex(columns=[*FIGURES, *scores, "ok", "verdict"]), fits, problem, test, reference, agreements)
+    table = table.reindex(columns=[*FIGURES, *score_columns(table), "ok", "verdict"])
+    return kind(table, fits, problem, test, reference, agreements)
+
+
+def score_columns(table: pd.DataFrame) -> list[str]:
+    """The scenario's own columns of a comparison's table, the headline one first."""
+    return [column for column in table if column not in (*FIGURES, "ok", "verdict")]
 
 
 def _on_equal_terms(fits: dict[str, Fit], problem: Problem, context: Context) -> dict[str, Fit]:
@@ -175,7 +182,8 @@ def _reviewed(
     found = fit.diagnostics
     if table is not None and reference is not None and fit.method.name != "map":
         ess = reference.diagnostics.figures.get("ess_bulk", 4000)
-        measured = review_agreement(table, reference.method.name, _TOLERANCE, ess, fit.method.name)
+        tolerance = getattr(fit.method, "tolerance", TOLERANCE)
+        measured = review_agreement(table, reference.method.name, tolerance, ess, fit.method.name)
         # A full run says what a short one said, more exactly, and it settles what could not be checked.
         settled = ("a short NUTS run", "could not be checked")
         found = (

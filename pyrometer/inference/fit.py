@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pyrometer.data.archive import PathLike
+from pyrometer.data.files import PathLike
 from pyrometer.diagnostics.convergence import labels, mixing, monte_carlo_error
 from pyrometer.diagnostics.findings import Diagnostics
 from pyrometer.errors import InputError, Unsupported, unknown
@@ -55,6 +55,11 @@ class Fit:
         """Each site as (chain, draw, *shape), in the model's own space. A guide's draws are one chain."""
         return self.posterior.draws()
 
+    @property
+    def sizes(self) -> pd.Series:
+        """How many scalars each site has."""
+        return pd.Series({name: values[0, 0].size for name, values in self.draws.items()})
+
     def summary(self, sites: Iterable[str] | None = None) -> pd.DataFrame:
         """Mean, sd and quantiles of every scalar; for samplers also ess_bulk, ess_tail and r_hat."""
         names = list(self.draws if sites is None else [sites] if isinstance(sites, str) else sites)
@@ -71,7 +76,7 @@ class Fit:
 
     def brief(self, most: int = 40) -> pd.DataFrame:
         """The summary of as many of the smallest sites as fit in `most` rows."""
-        sizes = pd.Series({name: np.prod(values.shape[2:]) for name, values in self.draws.items()})
+        sizes = self.sizes
         fitting = sizes.sort_values(kind="stable").cumsum()[sizes.index] <= most
         return self.summary(sizes.index[fitting]) if fitting.any() else pd.DataFrame()
 
@@ -163,7 +168,7 @@ class Fit:
         figures = ", ".join(f"{name} {value:.5g}" for name, value in found.figures.items())
         verdict = "✓ Passed its checks" if found.ok else "✗ Do not trust"
         points = "".join(f"<li>{escape(each)}</li>" for each in (*found.problems, *found.notes))
-        left = sum(int(np.prod(values.shape[2:])) for values in self.draws.values()) - len(table)
+        left = self.sizes.sum() - len(table)
         parts = [
             f"<p><b>{verdict}.</b> {escape(self._title)}<br><small>{escape(figures)}</small></p>",
             f"<ul>{points}</ul>" if points else "",

@@ -51,7 +51,9 @@ class Mover:
             func, args, keywords = moved = self(parts)
             return value if moved is parts else partial(func, *args, **keywords)
         if ismethod(value):
-            owner = self._object(value.__self__)
+            if id(value.__self__) not in self.done:
+                self.done[id(value.__self__)] = value.__self__, self._object(value.__self__)
+            owner = self.done[id(value.__self__)][1]
             return value if owner is value.__self__ else type(value)(value.__func__, owner)
         holds = callable(value) or is_dataclass(value) or isinstance(value, Distribution | Constraint)
         return self._object(value) if holds else value

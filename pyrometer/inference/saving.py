@@ -4,7 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from pyrometer.data.archive import PathLike, read_archive, write_archive
+from pyrometer.data.archive import read_archive, write_archive
+from pyrometer.data.files import PathLike
 from pyrometer.data.records import is_stored, stored
 from pyrometer.errors import InputError, Unsupported, unknown
 from pyrometer.inference.method import Context, Outcome

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from pyrometer.data.records import stored
+from pyrometer.diagnostics.agreement import TOLERANCE
 from pyrometer.errors import InputError, unknown
 from pyrometer.guides import GUIDES, Guide
 from pyrometer.guides.foreign import Foreign
@@ -65,7 +66,7 @@ class SVI:
     loss: Any = None
     monitor: Callable[[Guide], float | None] | None = None
     check: bool | Literal["reweighting"] = True
-    tolerance: float = 0.15
+    tolerance: float = TOLERANCE
     checkpoint: str | None = None
     distributed: bool = False
 

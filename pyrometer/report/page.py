@@ -10,9 +10,8 @@ from markupsafe import Markup
 from matplotlib.backends.backend_svg import FigureCanvasSVG
 from matplotlib.figure import Figure
 
-from pyrometer.data.archive import PathLike
 from pyrometer.data.batches import Batches
-from pyrometer.data.files import atomic
+from pyrometer.data.files import PathLike, atomic
 from pyrometer.errors import Unsupported
 from pyrometer.inference.comparison import Comparison
 from pyrometer.models.bimodal import MEANS, WEIGHTS

@@ -8,6 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from scipy.ndimage import gaussian_filter1d
 
+from pyrometer.diagnostics.agreement import TOLERANCE
 from pyrometer.diagnostics.holdout import HIGHER_IS_BETTER
 from pyrometer.errors import Unsupported, unknown
 from pyrometer.report.colours import BAND, MUTED
@@ -18,7 +19,6 @@ from pyrometer.report.view import Source, View, foremost, is_point, view_of
 _BINS = 200
 _MOST_SITES = 14
 _MOST_DOTS = 120  # for one method and site
-_NEAR = 0.15  # of the reference, which is what the verdicts allow
 
 
 @styled
@@ -107,7 +107,7 @@ def sd_ratios(source: Source) -> Figure:
         raise Unsupported("sd_ratios needs two methods that give a continuous quantity a spread.")
     shown = sorted(worst, key=worst.__getitem__, reverse=True)[:_MOST_SITES]
     figure, (axes,) = panels(1, height=0.8 + len(shown) * min(0.2 + 0.08 * len(others), 0.7))
-    axes.axvspan(np.exp(-_NEAR), np.exp(_NEAR), color=BAND, zorder=0)
+    axes.axvspan(np.exp(-TOLERANCE), np.exp(TOLERANCE), color=BAND, zorder=0)
     axes.axvline(1, color=view.colours[view.lead], linewidth=1)
     for name, offset in zip(others, offsets(len(others)), strict=True):
         for row, site in enumerate(shown):
@@ -162,7 +162,7 @@ def cost(source: Source) -> Figure:
             axes.plot(max(row.seconds, 1e-3), row[column], color=colour, mfc=colour if row.ok else "white", **mark)
         # Differences of under a percent should look as small as they are.
         middle = shown[column].median()
-        floor = {"distance": [0, 2 * _NEAR], "elbo": [middle - 0.5]}.get(column, [0.98 * middle, 1.02 * middle])
+        floor = {"distance": [0, 2 * TOLERANCE], "elbo": [middle - 0.5]}.get(column, [0.98 * middle, 1.02 * middle])
         axes.update_datalim([(span * max(shown.seconds.max(), 1e-3), y) for y in floor for span in (0.2, 1)])
         axes.margins(0.12)
         axes.set(title=label, xlabel="seconds")

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from pyrometer.diagnostics.holdout import HIGHER_IS_BETTER
-from pyrometer.inference.comparison import FIGURES, Comparison
+from pyrometer.inference.comparison import Comparison, score_columns
 from pyrometer.report.colours import MUTED, colours_of
-from pyrometer.report.text import figures
+from pyrometer.report.text import figures, notes
 
 _MEANINGS = {
     "seconds": "Time to fit, without the checks",
@@ -62,7 +62,7 @@ def verdict_html(comparison: Comparison) -> str:
         best=best,
         summary=_summary(comparison),
         entries=sorted(entries, key=lambda entry: order.index(entry.kind)),
-        notes=_notes(comparison),
+        notes=notes(comparison),
         columns={column: _MEANINGS.get(column, "On held-out rows") for column in shown},
         lines=list(shown.itertuples(name=None)),
     )
@@ -84,16 +84,6 @@ def _judged(comparison: Comparison, name: str) -> tuple[str, str, tuple[str, ...
     return ("best", "Use this", (said,)) if name == comparison.best else ("ok", "Sound", (said,))
 
 
-def _notes(comparison: Comparison) -> list[str]:
-    """Each note once, with the methods that it is about unless that is all of them."""
-    about: dict[str, list[str]] = {}
-    for name, fit in comparison.fits.items():
-        for note in dict.fromkeys(fit.diagnostics.notes):
-            about.setdefault(note, []).append(name)
-    every = len(comparison.fits)
-    return [note if len(names) == every else f"{', '.join(names)}: {note}" for note, names in about.items()]
-
-
 def _best_predictor(comparison: Comparison) -> str:
     metric = headline_score(comparison)
     scores = comparison.table[metric].dropna() if metric else pd.Series()
@@ -104,7 +94,7 @@ def _best_predictor(comparison: Comparison) -> str:
 
 
 def headline_score(comparison: Comparison) -> str | None:
-    return next((column for column in comparison.table if column not in (*FIGURES, "ok", "verdict")), None)
+    return next(iter(score_columns(comparison.table)), None)
 
 
 def _summary(comparison: Comparison) -> str:

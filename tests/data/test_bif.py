@@ -117,3 +117,10 @@ def test_a_few_bytes_cannot_fill_memory():
     text += "".join(f"probability ({' '.join(names[i:])}) {{ default 0.5 0.5; }}" for i in range(40))
     with pytest.raises(InputError, match="limit"):
         parse_bif(text)
+
+
+def test_a_damaged_gzip_is_named(tmp_path):
+    packed = gzip.compress(b"network n {}" * 50)
+    (tmp_path / "n.bif.gz").write_bytes(packed[:10] + b"\xff" * 20 + packed[30:])
+    with pytest.raises(InputError, match=r"Cannot read .*n\.bif\.gz"):
+        read_bif(tmp_path / "n.bif.gz")

@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 from pyrometer.data import batches
 from pyrometer.data.encoder import UNSEEN, Encoder
 from pyrometer.data.records import pack, unpack
-from pyrometer.data.tables import read_table, write_table
+from pyrometer.data.tables import read_table
+from pyrometer.data.writing import write_table
 from pyrometer.errors import InputError
 
 seeded = settings(max_examples=30, derandomize=True, deadline=None, database=None)

@@ -8,7 +8,8 @@ import pytest
 
 from pyrometer.data import cells, tables
 from pyrometer.data.columns import as_dates, as_ids, as_numbers, as_yes_no, column
-from pyrometer.data.tables import read_table, write_table
+from pyrometer.data.tables import read_table
+from pyrometer.data.writing import write_table
 from pyrometer.errors import InputError
 
 CLEAN = """id,city,price,sold,day
@@ -148,3 +149,9 @@ def test_a_failed_write_keeps_the_old_file(tmp_path):
 def test_too_many_rows_for_excel(tmp_path):
     with pytest.raises(InputError, match="too many for Excel"):
         write_table(pd.DataFrame({"a": np.zeros(2**20)}), tmp_path / "t.xlsx")
+
+
+def test_an_error_counts_rows_from_one_in_a_file_with_rs_labels(tmp_path):
+    table = read(tmp_path, '"","price"\n"1",10\n"2",tbc\n"3",30\n')
+    with pytest.raises(InputError, match="in row 2,"):
+        as_numbers(table.price)

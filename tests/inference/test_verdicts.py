@@ -62,3 +62,10 @@ def test_switched_labels_fool_neither_r_hat_nor_the_comparison():
     assert np.ptp(first) > 6, "the chains were meant to choose different labels"
     assert comparison.table.ok.all(), comparison.table.verdict.tolist()
     assert comparison.table.mean_error["normal"] < 0.15
+
+
+def test_compare_keeps_a_guides_own_tolerance():
+    methods = {tolerance: pmr.SVI(held_at(0.7), tolerance=tolerance) for tolerance in (0.5, 0.15)}
+    comparison = pmr.compare(pmr.Problem(standard_normal), methods | {"nuts": "nuts"})
+    assert comparison.reference == "nuts"
+    assert comparison.table.ok.tolist() == [True, False, True]

@@ -7,9 +7,9 @@ from collections.abc import Callable
 
 from matplotlib.figure import Figure
 
-from pyrometer.report.pictures.large import doubt_maps, lives, slices
+from pyrometer.report.pictures.charts import cohorts, faults, genes, recommendations, segments, two_modes
+from pyrometer.report.pictures.galleries import doubt_maps, lives, slices
 from pyrometer.report.pictures.regression import effects, triage
-from pyrometer.report.pictures.small import cohorts, faults, genes, recommendations, segments, two_modes
 
 PICTURES: dict[str, dict[str, Callable[..., Figure]]] = {
     "house_prices": {"What moves the price": effects},

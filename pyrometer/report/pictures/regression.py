@@ -13,6 +13,8 @@ from matplotlib.ticker import PercentFormatter
 
 from pyrometer.decisions.triage import decide
 from pyrometer.errors import Unsupported
+from pyrometer.models.regression.scenario import Regression
+from pyrometer.models.regression.yes_no import YesNoRegression
 from pyrometer.report.colours import FAINT, MUTED
 from pyrometer.report.style import intervals, key, panels, rows, spaced, styled, text
 from pyrometer.report.view import Source, View, view_of
@@ -27,7 +29,7 @@ def effects(source: Source, most: int = 9) -> Figure:
     its lowest and some between, and a pair of columns shows what it adds to their separate effects.
     """
     view = view_of(source)
-    if not hasattr(view.scenario, "effect_curves"):
+    if not isinstance(view.scenario, Regression):
         raise Unsupported("effects needs a fit of house_prices, ctr or credit_risk.")
     curves = {name: view.scenario.effect_curves(fit.posterior) for name, fit in view.fits.items()}
     sizes = {term: np.nan_to_num(table["mean"].std()) for term, table in curves[view.lead].items()}
@@ -106,7 +108,7 @@ def triage(
     The costs and the budget are those of `pyrometer.triage`.
     """
     view = view_of(source, data)
-    if not hasattr(view.scenario, "effect_curves") or view.scenario.family.noisy:
+    if not isinstance(view.scenario, YesNoRegression):
         raise Unsupported("triage needs a fit of credit_risk or ctr.")
     predicted = {name: fit.predict(view.rows) for name, fit in view.fits.items()}
     decided = {

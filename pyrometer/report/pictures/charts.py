@@ -1,4 +1,4 @@
-"""Pictures of the scenarios that each need only one."""
+"""One chart each for `bimodal`, `retention`, `segments`, `recommender`, `fault_diagnosis` and `gene_expression`."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from matplotlib import colormaps
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter
-from scipy.special import ndtri
+from scipy.stats import norm
 
 from pyrometer.decisions import genes as gene_ranking
 from pyrometer.decisions import marginals
@@ -37,9 +37,7 @@ def two_modes(source: Source) -> Figure:
     if view.scenario.priors:
         return key(figure, view.colours)
     x = np.linspace(min(MEANS) - 4, max(MEANS) + 4, 300)
-    axes.fill_between(
-        x, np.exp(-((x[:, None] - MEANS) ** 2) / 2) @ WEIGHTS / np.sqrt(2 * np.pi), color=_TARGET, linewidth=0, zorder=0
-    )
+    axes.fill_between(x, norm.pdf(x[:, None], MEANS) @ WEIGHTS, color=_TARGET, linewidth=0, zorder=0)
     axes.set(xlim=x[[0, -1]], ylim=(0, max(axes.get_ylim()[1], 0.3)), xlabel="x")
     return key(figure, {"the target": _TARGET} | view.colours)
 
@@ -113,7 +111,7 @@ def recommendations(source: Source, k: int = 8) -> Figure:
         tables = {}
         for name, fit in view.fits.items():
             mean, sd = fit.predict(pairs)[["mean", "epistemic_sd"]].to_numpy().T
-            lower, upper = ndtri([[0.05], [0.95]]) * sd + mean
+            lower, upper = norm.ppf([[0.05], [0.95]]) * sd + mean
             tables[name] = pd.DataFrame({"mean": mean, "lower": lower, "upper": upper}, items)
         intervals(axes, tables, view.colours)
         axes.set(title=f"User {text(user, 24)}, who has rated {counts[place]:,}", xlabel=text(scenario.target))

@@ -1,4 +1,4 @@
-"""Pictures of `rul`, `segmentation` and `tomography`."""
+"""A panel for each of `rul`'s units, `segmentation`'s images and `tomography`'s slices."""
 
 from typing import Any
 
