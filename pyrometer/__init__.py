@@ -47,5 +47,5 @@ def __dir__() -> list[str]:
     return __all__
 
 
-if "torch" in sys.modules:  # then there is no wait to spare, and the first fit's time should hold no imports
+if "torch" in sys.modules:  # the long wait is then over, and a first call that a user times should hold no imports
     import_module("pyrometer.api")

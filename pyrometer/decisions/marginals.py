@@ -16,10 +16,10 @@ def marginals(fit: Fit) -> dict[str, dict[str | int, float]]:
     For a model other than `fault_diagnosis`, the nodes are the elements of its sites that take whole numbers,
     such as `z[3]`, and the states are those numbers.
     """
-    scenario = fit.scenario
+    scenario, found = fit.scenario, _numbered(fit)
     if not isinstance(scenario, FaultDiagnosis):
-        return _numbered(fit)
-    found, evidence = _numbered(fit), scenario.evidence or {}
+        return found
+    evidence = scenario.evidence or {}
     return {
         name: {
             state: float(evidence[name] == state) if name in evidence else found[name].get(place, 0.0)
@@ -61,12 +61,14 @@ def _numbered(fit: Fit) -> dict[str, dict[str | int, float]]:
             for label, row in zip(labels(site, variables.shape), rows, strict=True):
                 found[label] = dict(zip(values.tolist(), row.tolist(), strict=True))
         return found
-    for site, draws in fit.draws.items():
+    for site in fit.draws:
         pooled = fit.posterior.pooled(site)
         if (pooled == pooled.astype(float).round()).all():
+            one_hot = pooled.ndim > 1 and pooled.shape[-1] > 1 and pooled.min() == 0 and (pooled.sum(-1) == 1).all()
+            pooled = pooled.argmax(-1) if one_hot else pooled
             values = np.unique(pooled)
             rows = np.stack([(pooled == value).mean(0).ravel() for value in values], 1)
-            for label, row in zip(labels(site, draws.shape[2:]), rows, strict=True):
+            for label, row in zip(labels(site, pooled.shape[1:]), rows, strict=True):
                 found[label] = dict(zip(values.astype(int).tolist(), row.tolist(), strict=True))
     if not found:
         raise Unsupported("marginals needs discrete sites, and this fit has none. See fit.summary().")

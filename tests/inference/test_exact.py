@@ -7,6 +7,7 @@ import pytest
 import torch
 from pyro import poutine
 
+import pyrometer as pmr
 from pyrometer.data.records import pack, unpack
 from pyrometer.errors import InputError, Unsupported
 from pyrometer.inference.exact import Exact
@@ -152,3 +153,9 @@ def changing():
 def test_refusals(model, error, message):
     with pytest.raises(error, match=message):
         run(Problem(model), Exact(), Context())
+
+
+@pytest.mark.parametrize("method", ["exact", "gibbs"])
+def test_a_one_hot_site_is_one_node(method):
+    problem = pmr.Problem(lambda: pyro.sample("z", dist.OneHotCategorical(torch.tensor([0.2, 0.3, 0.5]))))
+    assert pmr.marginals(pmr.fit(problem, method)) == {"z": pytest.approx({0: 0.2, 1: 0.3, 2: 0.5}, abs=0.04)}

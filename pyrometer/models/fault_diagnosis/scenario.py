@@ -10,6 +10,7 @@ import pandas as pd
 import torch
 
 from pyrometer.data.bif import read_bif
+from pyrometer.data.columns import names
 from pyrometer.data.network import Network, Node, ordered
 from pyrometer.data.records import stored
 from pyrometer.data.tables import read_table
@@ -67,12 +68,11 @@ class FaultDiagnosis(Scenario):
         return replace(self, evidence=shown).encode(simulate.cooling_loop())
 
     def encode(self, data: Network) -> Problem:
-        faults = [self.faults] if isinstance(self.faults, str) else self.faults
         learned = replace(
             self,
             network=data,
             evidence=spelled(data, self.evidence or {}),
-            faults=tuple(match("node", name, tuple(data)) for name in faults),
+            faults=tuple(match("node", name, tuple(data)) for name in names(self.faults)),
             cases=None,
         )
         return (learned if self.cases is None else learned._counting(read_table(self.cases)))._problem()

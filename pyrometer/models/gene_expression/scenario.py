@@ -9,7 +9,7 @@ import pandas as pd
 import torch
 from pyro import poutine
 
-from pyrometer.data.columns import as_numbers, column
+from pyrometer.data.columns import as_numbers, column, names
 from pyrometer.data.records import stored
 from pyrometer.data.splits import Split, split_at_random
 from pyrometer.data.tables import read_table
@@ -64,10 +64,7 @@ class GeneExpression(Scenario):
         y = self._target(data)
         if len(y) < FEWEST_SAMPLES or not np.ptp(y):
             raise InputError(f"Column {self.target!r} must vary over at least {FEWEST_SAMPLES} rows, one a sample.")
-        ignore, categorical = (
-            [names] if isinstance(names, str) else names for names in (self.ignore, self.categorical)
-        )
-        matrix = Matrix.learn(data, [self.target, *ignore], categorical)
+        matrix = Matrix.learn(data, [self.target, *names(self.ignore)], names(self.categorical))
         learned = replace(self, matrix=matrix, centre=float(y.mean()), scale=float(y.std()))
         x, standard = torch.from_numpy(matrix(data)), torch.from_numpy((y - learned.centre) / learned.scale)
         return Problem.of(learned, data, model.horseshoe, x, standard, self.expected_genes)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
+from scipy import stats
 from scipy.special import stdtr, stdtrit
 
 from pyrometer.data.batches import Data
@@ -40,8 +41,6 @@ class LogPrice:
         return self.centre - reach, self.centre + reach
 
     def scores(self, y: np.ndarray) -> pd.Series:
-        from scipy import stats  # slow to import, and fitting and predicting do without it
-
         return pd.Series(
             {
                 "rmse_log": scores.rmse(y, self.centre),
