@@ -10,6 +10,7 @@ from pyrometer.diagnostics.convergence import mixing
 
 PEERS = [("numpyro", "diagonal"), ("numpyro", "dense"), ("nutpie", "diagonal"), ("nutpie", "low-rank")]
 DRAWS, MOST_DRAWS = 4000, 16_000
+LONGEST = 1200  # seconds, for a peer while no other has confirmed the reference
 
 
 def race(name, settings):
@@ -18,7 +19,7 @@ def race(name, settings):
     arrays, truth = cases.arrays(name, problem), cases.reference(name)
     ours = ("pyrometer", "default")
 
-    def run(entrant, seed, stage, cap=settings.cap):
+    def run(entrant, seed, stage, cap=LONGEST):
         given = problem if entrant[0] in ("pyrometer", "pyro") else arrays
         row = {"race": "nuts", "model": name, "system": entrant[0], "variant": entrant[1], "seed": seed, "stage": stage}
         return row | _timed(settings.cache, entrant, name, given, seed, truth, cap)
@@ -32,13 +33,13 @@ def race(name, settings):
     first, best = {}, 0.0
     for entrant in [ours, *reversed(PEERS)]:
         if settings.warm_up or entrant == ours:
-            run(entrant, 0, "warm-up", cap=30)  # long enough to compile
+            run(entrant, 0, "warm-up", cap=20)  # long enough to compile
         # A peer is stopped once not even independent draws would make it the best.
-        first[entrant] = run(entrant, 0, "warm", min(settings.cap, max(DRAWS / best, 10)) if best else settings.cap)
+        first[entrant] = run(entrant, 0, "warm", min(settings.cap, max(DRAWS / best, 10)) if best else LONGEST)
         best = max(best, first[entrant].get("rate", 0)) if entrant != ours else 0.0
         yield first[entrant]
     for entrant, row in first.items():
-        if entrant == ours or (row.get("rate", 0) > 0.7 * best and row["seconds"] < settings.repeat_under):
+        if entrant == ours or (row.get("rate", 0) > 0.7 * best and row["seconds"] < settings.cap):
             yield from (run(entrant, seed, "warm") for seed in range(1, settings.seeds))
     if name not in cases.NOT_FOR_PYRO:
         yield run(("pyro", settings.pyro_cap), 0, "warm", settings.pyro_cap + 10) | {"variant": "jit"}
@@ -52,7 +53,8 @@ def _timed(cache, entrant, name, given, seed, truth, cap):
             heat(cache, system, "nuts", (name, given, variant, draws, seed), cap), (cap, (None, 0), 0)
         )
         if found is None:
-            return {"seconds": seconds, "fault": f"over {cap:.0f} s" if seconds >= cap else "no draws"}
+            stopped = {"fault": f"over {cap:.0f} s", "rate_at_most": draws / cap}
+            return {"seconds": seconds} | (stopped if seconds >= cap and system != "pyro" else {"fault": "no draws"})
         table = mixing(found)
         ess = float(table[["ess_bulk", "ess_tail"]].min().min())
         row = {"seconds": seconds, "ess": ess, "r_hat": float(table.r_hat.max())}

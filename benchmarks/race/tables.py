@@ -22,7 +22,7 @@ def _markdown(table, ratios=()):
 
 
 def nuts_table(rows):
-    rows = rows[rows.stage == "warm"].reindex(columns=["model", "system", "variant", "rate", "fault", "seconds"])
+    rows = rows[rows.stage == "warm"].reindex(columns=["model", "system", "variant", "rate", "fault", "rate_at_most"])
     rates = rows.pivot_table("rate", "model", ["system", "variant"], "median")
     faults = rows.dropna(subset="fault").groupby(["model", "system", "variant"]).fault.first()
     names = {("pyrometer", "default"): "pyrometer", **{p: " ".join(p) for p in PEERS}, ("pyro", "jit"): "Pyro"}
@@ -31,7 +31,8 @@ def nuts_table(rows):
     for (model, *entrant), fault in faults.items():
         if entrant[0] == "pyrometer" or pd.isna(table.loc[model, names[tuple(entrant)]]):
             table.loc[model, names[tuple(entrant)]] = fault
-    table["× best peer"] = rates.pyrometer / rates[[" ".join(peer) for peer in PEERS]].max(axis=1)
+    best = rates[[" ".join(peer) for peer in PEERS]].max(axis=1)
+    table["× best peer"] = rates.pyrometer / np.fmax(best, rows.groupby("model").rate_at_most.max())
     table["× Pyro"] = rates.pyrometer / rates.Pyro
     return _markdown(table, ["× best peer", "× Pyro"])
 

@@ -7,6 +7,7 @@ import nutpie
 import pymc as pm
 import pytensor
 import pytensor.tensor as pt
+from threadpoolctl import threadpool_limits
 
 
 def eight_schools(y, sigma):
@@ -89,6 +90,7 @@ def ctr(*args):
 
 def prepare(cache):
     """PyTensor and Numba fix their cache folders on import, from variables that the race has set."""
+    threadpool_limits(1, "blas")  # each chain has a core, and with BLAS's own threads too it is up to 3 times slower
 
 
 def nuts(name, arrays, variant, draws, seed):
