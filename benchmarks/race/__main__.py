@@ -26,6 +26,7 @@ def main():
     parser.add_argument("--vi-cap", type=float, default=10, help="seconds for a VI run; twice this on large models")
     parser.add_argument("--folder", type=Path, help="keeps the caches and rows.jsonl, which later runs add to")
     parser.add_argument("--warm-up", action=argparse.BooleanOptionalAction, default=True, help="fill peers' caches")
+    parser.add_argument("--pyro", action=argparse.BooleanOptionalAction, default=True, help="race Pyro, the slowest")
     parser.add_argument("--write", action="store_true", help="put the tables in docs/speed.md")
     parser.add_argument("--cold", action="store_true", help=argparse.SUPPRESS)
     settings = parser.parse_args()

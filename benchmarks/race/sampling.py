@@ -41,7 +41,7 @@ def race(name, settings):
     for entrant, row in first.items():
         if entrant == ours or (row.get("rate", 0) > 0.7 * best and row["seconds"] < settings.cap):
             yield from (run(entrant, seed, "warm") for seed in range(1, settings.seeds))
-    if name not in cases.NOT_FOR_PYRO:
+    if settings.pyro and name not in cases.NOT_FOR_PYRO:
         yield run(("pyro", settings.pyro_cap), 0, "warm", settings.pyro_cap + 10) | {"variant": "jit"}
 
 

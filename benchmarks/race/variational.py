@@ -47,7 +47,7 @@ def race(name, settings):
 
         for system, rate in [("pyrometer", None), *(("numpyro", rate) for rate in RATES if settings.warm_up)]:
             list(islice(run(system, rate, 0, 600), 1 if rate else None))
-        for system, rate, seed, row in _family(run, score, cap, settings.seeds, pyro=name != "garch"):
+        for system, rate, seed, row in _family(run, score, cap, settings.seeds, settings.pyro and name != "garch"):
             label = {"race": family, "model": name, "stage": "warm", "system": system, "variant": str(rate)}
             yield label | {"seed": seed, "capped": row["seconds"] >= cap, **row}
 
