@@ -14,6 +14,7 @@ from pyrometer.errors import InputError, unknown
 from pyrometer.models import SCENARIOS, scenario_class
 
 _EXAMPLE = "example: pyrometer compare house_prices sales.csv --target price --ignore id --categorical zipcode"
+_WORDS = ("scenario", "method", "device", "engine")  # any other text may be the name of an input file
 
 
 class _Parser(argparse.ArgumentParser):
@@ -117,7 +118,7 @@ def _problem(parser: _Parser, words: list[str], output: str) -> tuple[argparse.N
     name = words[0] if words and not words[0].startswith("-") else next((w for w in words if w in SCENARIOS), None)
     options = _add_options(parser, scenario_class(name)) if name else {}
     args = parser.parse_intermixed_args(words)
-    inputs = [value for name, value in vars(args).items() if name != output and isinstance(value, str)]
+    inputs = [value for name, value in vars(args).items() if name not in (output, *_WORDS) and isinstance(value, str)]
     _check_output(getattr(args, output), *inputs)
     given = {option: finish(getattr(args, option)) for option, finish in options.items() if hasattr(args, option)}
     problem = pmr.scenario(args.scenario, args.data, seed=args.seed, **given)

@@ -23,7 +23,7 @@ def main():
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--cap", type=float, default=120, help="seconds for a peer's NUTS, once one has finished")
     parser.add_argument("--pyro-cap", type=float, default=20, help="seconds for Pyro's NUTS")
-    parser.add_argument("--vi-cap", type=float, default=10, help="seconds for a VI run; twice this on large models")
+    parser.add_argument("--vi-cap", type=float, default=10, help="seconds at which a VI run counts if it falls short")
     parser.add_argument("--folder", type=Path, help="keeps the caches and rows.jsonl, which later runs add to")
     parser.add_argument("--warm-up", action=argparse.BooleanOptionalAction, default=True, help="fill peers' caches")
     parser.add_argument("--pyro", action=argparse.BooleanOptionalAction, default=True, help="race Pyro, the slowest")
@@ -50,9 +50,9 @@ def main():
     if "cold" in settings.races:  # caches are chosen on import, so empty ones need another process
         for system in heats.SYSTEMS[:3]:
             record({"race": "imports", "system": system, "seconds": heats.import_seconds(system)})
-        small = [name for name in settings.models if cases.reference(name) is not None]
-        again = ["--cold", "--races", "nuts", "--folder", str(folder), "--models", *small]
-        subprocess.run([sys.executable, "-m", __package__, *again], check=True)
+        for name in (name for name in settings.models if cases.reference(name) is not None):
+            again = ["--cold", "--races", "nuts", "--folder", str(folder), "--models", name]
+            subprocess.run([sys.executable, "-m", __package__, *again], check=True)
     if not settings.cold:
         made = tables.tables([json.loads(line) for line in log.read_text().splitlines()])
         print(*(f"\n{name}\n{table}" for name, table in made.items()), sep="\n")

@@ -22,8 +22,7 @@ TABLES = {
         {"target": "Revenue", "categorical": ["OperatingSystems", "Browser", "Region", "TrafficType"]},
     ),
 }
-LARGE = ["grouped", *TABLES]
-NAMES = [*published.MODELS, *LARGE]
+NAMES = [*published.MODELS, "grouped", *TABLES]
 NOT_FOR_PYRO = ("garch", *TABLES)  # it fixes the moving support of the first, and cannot warm up on the others
 GROUPS = 300
 

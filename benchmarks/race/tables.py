@@ -46,7 +46,7 @@ def seconds_table(rows, imports):
 
 
 def vi_table(rows):
-    table = rows.pivot_table("seconds", "model", "system", "median")[["pyrometer", "numpyro", "pyro"]]
+    table = rows.pivot_table("seconds", "model", "system", "median").reindex(columns=["pyrometer", "numpyro", "pyro"])
     table["× NumPyro"], table["× Pyro"] = table.numpyro / table.pyrometer, table.pyro / table.pyrometer
     for (model, system), share in rows.groupby(["model", "system"]).capped.mean().items():
         if share > 0.5:

@@ -39,7 +39,7 @@ def race(name, settings):
     """Yields a row for each run on this model."""
     problem = cases.problem(name)
     given = {"pyrometer": problem, "numpyro": cases.arrays(name, problem), "pyro": problem}
-    score, cap = Evaluator(problem), settings.vi_cap * (2 if name in cases.LARGE else 1)
+    score, cap = Evaluator(problem), settings.vi_cap
     for family in FAMILIES:
 
         def run(system, rate, seed, cap, family=family):

@@ -56,16 +56,14 @@ def _numbered(fit: Fit) -> dict[str, dict[str | int, float]]:
     found: dict[str, dict[str | int, float]] = {}
     if isinstance(fit.posterior, Tables):
         for site, (support, variables) in fit.posterior.sites.items():
-            values = support.argmax(1) if support.ndim > 1 else support.astype(int)  # one-hot, or plain
-            rows = fit.posterior.probabilities(site).reshape(-1, len(values))
-            for label, row in zip(labels(site, variables.shape), rows, strict=True):
+            values, chances = np.unique(support).astype(int), fit.posterior.probabilities(site)
+            rows = np.tensordot(chances, support[..., None] == values, 1).reshape(-1, len(values))
+            for label, row in zip(labels(site, variables.shape + support.shape[1:]), rows, strict=True):
                 found[label] = dict(zip(values.tolist(), row.tolist(), strict=True))
         return found
     for site in fit.draws:
         pooled = fit.posterior.pooled(site)
         if (pooled == pooled.astype(float).round()).all():
-            one_hot = pooled.ndim > 1 and pooled.shape[-1] > 1 and pooled.min() == 0 and (pooled.sum(-1) == 1).all()
-            pooled = pooled.argmax(-1) if one_hot else pooled
             values = np.unique(pooled)
             rows = np.stack([(pooled == value).mean(0).ravel() for value in values], 1)
             for label, row in zip(labels(site, pooled.shape[1:]), rows, strict=True):

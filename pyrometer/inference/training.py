@@ -34,6 +34,8 @@ _POLISHED_UP_TO = 3000  # parameters
 
 def train(method: SVI, objective: Objective, searched: bool) -> tuple[Tensor, Diagnostics]:
     """The trained parameters, and what the training showed."""
+    if method.distributed and objective.context.engine == "pyro":
+        raise InputError('distributed=True cannot average the steps of engine="pyro". Leave engine out.')
     guide, context, ranks = objective.guide, objective.context, Ranks(method.distributed)
     affordable = _BUDGET / max(objective.estimate.work * objective.numbers.flat.numel(), 1)
     most = method.steps or int(np.clip(affordable, 1000, _MOST_STEPS))
@@ -65,6 +67,7 @@ def train(method: SVI, objective: Objective, searched: bool) -> tuple[Tensor, Di
                 ascent.rate, ascent.halvings = ascent.rate / 2, ascent.halvings + 1
             if method.checkpoint and ranks.rank == 0:
                 write_archive(method.checkpoint, "checkpoint", {"ascent": ascent, "fingerprint": fingerprint})
+            _reseed(objective, len(ascent.history), 0)  # so that every rank gets one score, and stops with the rest
             score = _score(method, objective, ascent.average)
             if score is not None:
                 best, best_score, waited = (
@@ -149,7 +152,7 @@ def _polished(objective: Objective) -> Tensor:
 
 
 def _resumed(method: SVI, fingerprint: float, objective: Objective) -> Ascent | None:
-    if not method.checkpoint or not Path(method.checkpoint).exists():
+    if not method.checkpoint or not Path(method.checkpoint).expanduser().exists():
         return None
     saved = read_archive(method.checkpoint, "checkpoint")
     same = np.isclose(saved["fingerprint"], fingerprint, rtol=1e-7, equal_nan=True)

@@ -156,6 +156,7 @@ def test_refusals(model, error, message):
 
 
 @pytest.mark.parametrize("method", ["exact", "gibbs"])
-def test_a_one_hot_site_is_one_node(method):
+def test_a_one_hot_site_has_a_node_for_each_element(method):
     problem = pmr.Problem(lambda: pyro.sample("z", dist.OneHotCategorical(torch.tensor([0.2, 0.3, 0.5]))))
-    assert pmr.marginals(pmr.fit(problem, method)) == {"z": pytest.approx({0: 0.2, 1: 0.3, 2: 0.5}, abs=0.04)}
+    wanted = {f"z[{k}]": pytest.approx({0: 1 - p, 1: p}, abs=0.04) for k, p in enumerate([0.2, 0.3, 0.5])}
+    assert pmr.marginals(pmr.fit(problem, method)) == wanted

@@ -14,11 +14,20 @@ from tests import zoo
 
 ROOT = Path(__file__).parents[2]
 RANK = """
-import json, os, sys
+import json, os, sys, torch
 import pyrometer as pmr
 from tests import zoo
-method = pmr.SVI("full_rank", batch_size=5, steps=1500, distributed=True, check=False)
-mean, sd = pmr.fit(zoo.mild_regression(20, prior_sd=0.3).problem, method).posterior.moments("beta")
+def fitted(**settings):
+    method = pmr.SVI("full_rank", batch_size=5, steps=1500, distributed=True, check=False, **settings)
+    return pmr.fit(zoo.mild_regression(20, prior_sd=0.3).problem, method).posterior.moments("beta")
+mean, sd = fitted()
+checkpoint, windows = sys.argv[1] + ".checkpoint", [None] * 4
+try:
+    fitted(checkpoint=checkpoint, monitor=lambda guide: windows.pop())
+    sys.exit("It was to be broken off.")
+except IndexError:
+    torch.distributed.barrier()
+assert os.path.exists(checkpoint) and (fitted(checkpoint=checkpoint)[0] == mean).all()
 json.dump([mean.tolist(), sd.tolist()], open(sys.argv[1] + os.environ["RANK"], "w"))
 """
 ON_RAY = """
@@ -49,7 +58,9 @@ def python(*words, **variables):
 
 
 def test_two_ranks_match_one_with_the_prior_counted_once(tmp_path):
-    """The prior here weighs about as much as the data, so counting it twice would show."""
+    """The prior here weighs about as much as the data, so counting it twice would show. Each rank also
+    checks that a run broken off and resumed equals an unbroken one.
+    """
     (tmp_path / "train.py").write_text(RANK)
     launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
     python(*launch, "--local-addr=127.0.0.1", tmp_path / "train.py", tmp_path / "rank")

@@ -28,6 +28,7 @@ from pyrometer.models.gene_expression.matrix import Matrix
 from pyrometer.models.summaries import once
 
 FEWEST_SAMPLES = 5
+_BATCH = 128  # rows predicted at once, whose draws then stay in the cache
 
 
 @stored("gene_expression")
@@ -73,7 +74,9 @@ class GeneExpression(Scenario):
         return split_at_random(data, share, seed)
 
     def predict(self, posterior: Posterior, data: pd.DataFrame, level: float) -> pd.DataFrame:
-        return pd.DataFrame(self._predictive(posterior, data).summary(level), data.index, COLUMNS)
+        assert self.matrix
+        batches = np.array_split(self.matrix(data), 1 + len(data) // _BATCH)
+        return pd.DataFrame(np.vstack([self._law(posterior, x).summary(level) for x in batches]), data.index, COLUMNS)
 
     def score(self, posterior: Posterior, data: pd.DataFrame) -> pd.Series:
         y = self._target(data)
@@ -121,8 +124,12 @@ class GeneExpression(Scenario):
 
     def _predictive(self, posterior: Posterior, data: pd.DataFrame) -> Gaussians:
         assert self.matrix
+        return self._law(posterior, self.matrix(data))
+
+    def _law(self, posterior: Posterior, x: np.ndarray) -> Gaussians:
         intercept, noise, beta = once(posterior, "coefficients", lambda: _draws(posterior))
-        means = intercept + beta @ self.matrix(data).T.astype(beta.dtype)
+        # By torch, which goes on to the intervals: its threads and NumPy's would fight at each change of hands.
+        means = intercept + (torch.from_numpy(beta) @ torch.from_numpy(x).float().T).numpy()
         return Gaussians(self.centre + self.scale * means, self.scale * noise)
 
 

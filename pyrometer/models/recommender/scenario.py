@@ -37,7 +37,7 @@ from pyrometer.models.recommender.traits import affinity, traits_of
 RANK, MOST_RANK = 10, 100
 PROBES = 40  # pairs whose predictions stand for the fit in checks and comparisons
 MANY_TRAITS = 2000
-BATCH = 512  # rows predicted at once
+BATCH = 128  # rows predicted at once, whose draws then stay in the cache
 USUAL_NAMES = {
     "user": ("user", "user_id", "customer", "customer_id"),
     "item": ("item", "item_id", "movie_id", "movie", "product", "product_id"),
@@ -110,9 +110,10 @@ class Recommender(Scenario):
         return split_at_random(data, share, seed)
 
     def predict(self, posterior: Posterior, data: pd.DataFrame, level: float) -> pd.DataFrame:
-        return self.table(
-            np.concatenate([part.summary(level) for _, part in self._batches(posterior, data)]), data.index
-        )
+        summary = np.empty((len(data), len(COLUMNS)))
+        for rows, part in self._batches(posterior, data):
+            summary[rows] = part.summary(level)
+        return self.table(summary, data.index)
 
     def table(self, summary: np.ndarray, index: pd.Index) -> pd.DataFrame:
         """A summary of standardised ratings in their own units, and within the range that they took."""
@@ -134,7 +135,10 @@ class Recommender(Scenario):
 
     def pit(self, posterior: Posterior, data: pd.DataFrame) -> np.ndarray:
         standard = (self._ratings(data) - self.centre) / self.scale
-        return np.concatenate([part.cdf(standard[rows]) for rows, part in self._batches(posterior, data)])
+        chances = np.empty(len(data))
+        for rows, part in self._batches(posterior, data):
+            chances[rows] = part.cdf(standard[rows])
+        return chances
 
     def baseline(self, train: pd.DataFrame, test: pd.DataFrame) -> Baseline:
         standard, sizes = (
@@ -207,8 +211,8 @@ class Recommender(Scenario):
     def _places(self, data: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
         return self.known.users.find(self._column(data, "user")), self.known.items.find(self._column(data, "item"))
 
-    def _batches(self, posterior: Posterior, data: pd.DataFrame) -> Iterator[tuple[slice, Gaussians]]:
+    def _batches(self, posterior: Posterior, data: pd.DataFrame) -> Iterator[tuple[np.ndarray, Gaussians]]:
+        """In order of user, so that a batch reads few users' draws."""
         user, item = self._places(data)
-        for first in range(0, len(data), BATCH):
-            rows = slice(first, first + BATCH)
+        for rows in np.array_split(user.argsort(kind="stable"), 1 + len(data) // BATCH):
             yield rows, traits_of(posterior).ratings(self.known, user[rows], item[rows])

@@ -12,6 +12,7 @@ from scipy import sparse
 from pyrometer.data.encoder import Encoded
 from pyrometer.data.records import stored
 
+_FEW_ROWS = 100  # for which a sparse matrix costs more to make than it saves
 _STACKED_ROWS = 512  # at once, which keeps the work in the cache
 _MASS = 0.2  # a value that this share of rows has, such as "none", may differ by a jump from its neighbour
 
@@ -100,6 +101,8 @@ class Curve:
 
     def shapes(self, rows: Encoded) -> np.ndarray:
         """basis(rows) @ loadings."""
+        if len(rows) > _FEW_ROWS:
+            return self.basis(rows) @ self.loadings
         index, weight = _locate(self.axes, rows)
         return np.matmul(weight[:, None], self.loadings[index])[:, 0]
 

@@ -43,7 +43,8 @@ TRAINING = SVI(steps=900, rate=0.01, batch_size=128, init_scale=0.01, particles=
 _DRAWS, _HEAD_DRAWS = 20, 200  # that a prediction averages over
 _PIT_ROWS = 5
 _SHORTENED = 0.05
-_CHUNK = 1024  # rows through the network at once
+_CHUNK = 400  # rows through the network at once; with more, each call waits on fresh memory
+_SCORED_ROWS = 1024
 _BLOCK_WEIGHT = 2.0  # observations that a block of rows counts for; chosen on held-out training engines
 
 
@@ -157,7 +158,7 @@ class RemainingLife(Scenario):
             raise InputError("The table must give lives for at least 2 units.")
         held = fleet.unsorted(np.isin(fleet.unit, labelled[held_out(len(labelled), number, seed)]))
         windows, life, failed = self._examples(data[held])
-        rows = slice(None, None, 1 + len(life) // _CHUNK)
+        rows = slice(None, None, 1 + len(life) // _SCORED_ROWS)
         score = partial(sharpness, self.network(), windows.of(rows), life[rows], failed[rows])
         return Fold(self._problem(data[~held], batch), data[held], score)
 
