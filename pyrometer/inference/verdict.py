@@ -8,6 +8,7 @@ else those of a short NUTS run that starts from its draws.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -33,6 +34,9 @@ if TYPE_CHECKING:
 _SHORT = NUTS(ess=400, r_hat=1.03, max_draws=4000)
 _SHORT_BUDGET = 4e11  # operations: under a minute on two cores
 _SHORT_GRADIENTS = 40_000  # what the short run takes on a kind posterior
+_CLEAR = 2 / 3  # of the tolerance; a guide that passes by less is held to a longer run,
+_LONGER = 16_000  # of this many draws,
+_LONGER_UP_TO, _LONGER_SHARE = 100, 0.01  # if the short one had at most these scalars, and took this of its budget
 _WEIGHING_BUDGET = 2e10
 _CHECKED_UP_TO = 5000  # latents
 _CLOSE = 0.05  # reweighting understates an error, so it grants `ok` only within this
@@ -180,13 +184,18 @@ def _against_short_run(
     chains = NutsChains(
         _SHORT, target, starts, metric_of(frame), _SHORT_BUDGET, draws=2000 // count if count > 4 else 200
     )
-    short = _SHORT.draw(chains, problem, target.context)
-    if not short.diagnostics.ok:
-        return check(
-            False,
-            f"It could not be checked, as a short NUTS run from its draws failed. {short.diagnostics.problems[0]}",
-        )
-    table = agreement(identified(problem, posterior.draws()), identified(problem, short.posterior.draws()))
-    return review_agreement(
-        table, "a short NUTS run", method.tolerance, short.diagnostics.figures["ess_bulk"], method.name
-    )
+    own = identified(problem, posterior.draws())
+    source = "a short NUTS run"
+    for run in (_SHORT, replace(_SHORT, draws=_LONGER // count)):
+        reference = run.draw(chains, problem, target.context)
+        if not reference.diagnostics.ok:
+            failure = reference.diagnostics.problems[0]
+            return check(False, f"It could not be checked, as {source} from its draws failed. {failure}")
+        table = agreement(own, identified(problem, reference.posterior.draws()))
+        ess = reference.diagnostics.figures["ess_bulk"] if run is _SHORT else np.inf
+        found = review_agreement(table, source, method.tolerance, ess, method.name)
+        # A short run sees little of a heavy tail, which flatters a narrow guide. So a longer one settles a close call.
+        clear = not found.ok or review_agreement(table, source, _CLEAR * method.tolerance, np.inf).ok
+        if clear or len(table) > _LONGER_UP_TO or chains.exhausted(_LONGER_SHARE):
+            break
+    return found

@@ -209,6 +209,6 @@ def test_it_fits_in_inference_mode():
 
 
 def test_the_advice_never_names_the_guide_that_failed():
-    verdict = pmr.fit(pmr.Problem(lambda: sample("mu", dist.StudentT(3.0))), "full_rank").diagnostics.problems[0]
+    verdict = pmr.fit(pmr.Problem(lambda: sample("mu", dist.StudentT(2.5))), "full_rank").diagnostics.problems[0]
     assert "too small" in verdict
     assert "full_rank" not in verdict

@@ -69,3 +69,9 @@ def test_compare_keeps_a_guides_own_tolerance():
     comparison = pmr.compare(pmr.Problem(standard_normal), methods | {"nuts": "nuts"})
     assert comparison.reference == "nuts"
     assert comparison.table.ok.tolist() == [True, False, True]
+
+
+def test_a_heavy_tail_that_a_short_run_misses_is_seldom_an_excuse():
+    """The guide has 0.72 of the true sd. Even 16,000 draws of so heavy a tail understate it now and then."""
+    problem = pmr.Problem(lambda: pyro.sample("mu", dist.StudentT(3.0)))
+    assert sum(pmr.fit(problem, "full_rank", seed=seed).diagnostics.ok for seed in range(24)) <= 4
