@@ -11,14 +11,14 @@ from pyrometer.data.records import stored
 from pyrometer.diagnostics.findings import Diagnostics
 from pyrometer.errors import InputError
 from pyrometer.guides.space import placing
-from pyrometer.inference.engine import Batched, Bundle, Layout
+from pyrometer.inference.engine import Batched, Bundle, Fixed, Routine
 from pyrometer.inference.method import Context
 from pyrometer.inference.metric import Metric, diagonal
 from pyrometer.inference.nuts import BUDGET, CALL_WORK
 from pyrometer.inference.posterior import Sites
 from pyrometer.inference.problem import Problem
 from pyrometer.inference.sampler import Chains, Plan, Record, Sampler
-from pyrometer.inference.target import Density, Point, Target, space_of
+from pyrometer.inference.target import Point, Target, space_of
 from pyrometer.inference.warmup import Warmup
 
 Proposal = Callable[[dict[str, Tensor]], Mapping[str, Any]]
@@ -52,11 +52,11 @@ def walk_pace(size: int) -> int:
 
 
 class Walk:
-    """One random-walk step for each chain: `Walk(density, point)(state, step_size, metric)` is a `Move`."""
+    """One random-walk step for each chain: `Walk(target)(state, step_size, metric)` is a `Move`."""
 
-    def __init__(self, density: Density, point: Layout) -> None:
-        self.density, self.point = density, point
-        self.propose, self.decide = Batched(self._propose, trusted=True), Batched(self._decide, trusted=True)
+    def __init__(self, target: Target) -> None:
+        self.target, self.step = target, Routine(self._step)
+        self.propose, self.decide = Fixed(self._propose), Fixed(self._decide)
 
     @staticmethod
     def _propose(point: Point, step_size: Tensor, metric: Metric) -> Tensor:
@@ -67,8 +67,11 @@ class Walk:
         return accept(old, new, torch.zeros_like(step_size))
 
     def __call__(self, state: Bundle, step_size: Bundle, metric: Bundle) -> Bundle:
-        old = state.head(self.point)
-        return self.decide(old, self.density(self.propose(old, step_size, metric)).head(self.point), step_size, metric)
+        return self.step(state.head(self.target.point), step_size, metric, *self.target.conditions)
+
+    def _step(self, old: Bundle, step_size: Bundle, metric: Bundle, *conditions: Bundle) -> Bundle:
+        new = self.target.evaluate(self.propose(old, step_size, metric), *conditions)
+        return self.decide(old, new.head(self.target.point), step_size, metric)
 
 
 @stored("metropolis")
@@ -100,7 +103,7 @@ class Metropolis(Sampler):
         adapting = self.step is None and self.proposal is None
         target = Target(space_of(problem, context), context, recentre=adapting)
         size, state = target.size, target.spread_chains(self.chains)
-        walk = _Hastings(target, self.proposal) if self.proposal else Walk(target, target.point)
+        walk = _Hastings(target, self.proposal) if self.proposal else Walk(target)
         chains = WalkChains(target, walk, state, acceptance=best_acceptance(size), pace=walk_pace(size))
         if adapting:
             chains.adapt(self.warmup)
@@ -118,7 +121,7 @@ class _Hastings:
     def __init__(self, target: Target, proposal: Proposal) -> None:
         self.target, self.proposal = target, proposal
         self.propose = Batched(self._propose, target.context.for_checks().engine)
-        self.decide = Batched(lambda old, new, proposed: accept(old, new, proposed["correction"]), trusted=True)
+        self.decide = Fixed(accept)
 
     def _offers(self, values: dict[str, Tensor]) -> Mapping[str, Any]:
         with placing(self.target.space.device):
@@ -147,7 +150,7 @@ class _Hastings:
     def __call__(self, state: Bundle, *_: Bundle) -> Bundle:
         old = state.head(self.target.point)
         proposed = self.propose(old)
-        return self.decide(old, self.target(proposed.value).head(self.target.point), proposed)
+        return self.decide(old, self.target(proposed.value).head(self.target.point), proposed.correction)
 
 
 class WalkChains(Chains):

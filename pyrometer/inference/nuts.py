@@ -91,7 +91,7 @@ class NutsChains(Chains):
             self.superchains = _SUPERCHAINS
             state = target(state.position[:_SUPERCHAINS].repeat_interleave(self.count // _SUPERCHAINS, 0))
         self.acceptance, *self.cautious = [method.target_accept] if method.target_accept else _ACCEPTANCES
-        self.transition = Transition(target, target.point, state.flat.device)
+        self.transition = Transition(target)
         self.lengths: list[Tensor] = []
         self.warm = Warmup(target, self, state, metric)
         self.warm.run(method.warmup)

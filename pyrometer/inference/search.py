@@ -2,78 +2,21 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from pyrometer.guides.frame import Frame
 from pyrometer.inference.engine import Bundle
+from pyrometer.inference.lbfgs import maximise
 from pyrometer.inference.metric import DENSE_UP_TO, Dense, Metric, diagonal
 from pyrometer.inference.target import Target
 
 Slope = Callable[[Tensor], tuple[Tensor, Tensor]]
-_MEMORY = 16
 _NECK = 1e-5
 _SHARPNESS = 10
 _MOST_MODES = 8
 _MINOR = 7.0  # a mode this many nats below the heaviest holds under a thousandth of the mass
-
-
-class Climbed(NamedTuple):
-    position: Tensor
-    value: Tensor
-    scale: Tensor
-    converged: Tensor
-
-
-def maximise(slope: Slope, position: Tensor, iterations: int, tolerance: float) -> Climbed:
-    """L-BFGS on each row of `position`, one evaluation an iteration.
-
-    It uses the compact form of Byrd, Nocedal and Schnabel (1994) and the diagonal update of Gilbert and
-    Lemaréchal (1989), which copes with latents whose scales differ by many orders.
-    """
-    value, gradient = slope(position)
-    moves = position.new_zeros(len(position), min(_MEMORY, position.shape[1] + 2), position.shape[1])
-    bends = moves.clone()
-    scaling = (1 / gradient.abs().clamp(min=1)).nan_to_num(1)
-    length, calm = torch.ones_like(value), torch.zeros_like(value)
-    for _ in range(iterations):
-        direction = _newton_direction(moves, bends, scaling, gradient)
-        promise = (direction * gradient).sum(1)
-        trial = position + length[:, None] * direction
-        new_value, new_gradient = slope(trial)
-        better = (new_value >= value + 1e-4 * length * promise) & new_gradient.isfinite().all(1) & new_value.isfinite()
-        move, bend = trial - position, gradient - new_gradient
-        overlap = (move * bend).sum(1, keepdim=True)
-        curved = better[:, None] & (overlap > 1e-10 * (length * promise)[:, None])
-        moves, bends = (
-            torch.where(curved[..., None], torch.cat([old[:, 1:], new[:, None]], 1), old)
-            for old, new in ((moves, move), (bends, bend))
-        )
-        a, c = (scaling * bend * bend).sum(1, keepdim=True), (move * move / scaling).sum(1, keepdim=True)
-        updated = overlap / (a / scaling + bend * bend - a * (move / scaling) ** 2 / c)
-        scaling = torch.where(curved & (updated > 0) & updated.isfinite(), updated, scaling)
-        calm = torch.where(~(promise > tolerance) | (length < 1e-12), calm + 1, 0)
-        position, gradient = (
-            torch.where(better[:, None], trial, position),
-            torch.where(better[:, None], new_gradient, gradient),
-        )
-        value = torch.where(better, new_value, value)
-        length = torch.where(curved[:, 0], (4 * length).clamp(max=1), torch.where(better, 3 * length, length / 5))
-        if (calm >= 3).sum() >= len(calm) - len(calm) // 16:  # among many restarts, a few always crawl
-            break
-    return Climbed(position, value, scaling.sqrt(), calm >= 3)
-
-
-def _newton_direction(moves: Tensor, bends: Tensor, scaling: Tensor, gradient: Tensor) -> Tensor:
-    overlaps = moves @ bends.mT
-    own = overlaps.diagonal(dim1=1, dim2=2)
-    upper = overlaps.triu() + (own == 0).double().diag_embed()
-    first = torch.linalg.solve_triangular(upper, moves @ gradient[..., None], upper=True)
-    rest = scaling[..., None] * (gradient[..., None] - bends.mT @ first)
-    second = torch.linalg.solve_triangular(upper.mT, own[..., None] * first - bends @ rest, upper=False)
-    return (rest + moves.mT @ second)[..., 0]
 
 
 def is_tiny(target: Target) -> bool:
@@ -102,7 +45,7 @@ def _search(target: Target, thorough: bool, iterations: int) -> list[Frame]:
     starts = target.starts(
         (max(128, 1024 // max(target.size, 4) // 8 * 8) if thorough else 16) if is_tiny(target) else 8
     ).position
-    positions, values, scales, converged = maximise(slope, starts, iterations, tolerance=1e-3 * target.size**0.5)
+    positions, values, scales, converged = maximise(target, starts, iterations, tolerance=1e-3 * target.size**0.5)
     order = values.nan_to_num(-torch.inf).argsort(descending=True)
     peaks = _peaks(slope, positions[order], values[order], converged[order])
     found = target(positions[order])

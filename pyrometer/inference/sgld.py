@@ -14,7 +14,7 @@ from pyrometer.diagnostics.findings import Diagnostics
 from pyrometer.diagnostics.temperature import review_temperature
 from pyrometer.errors import InputError
 from pyrometer.guides.space import Placed
-from pyrometer.inference.engine import Batched, Bundle
+from pyrometer.inference.engine import Batched, Bundle, Fixed
 from pyrometer.inference.method import Context, Outcome
 from pyrometer.inference.metric import Dense, Metric
 from pyrometer.inference.metropolis import Move, Walk, WalkChains, accept
@@ -91,7 +91,7 @@ class SGLD(Sampler):
         state, metric = searched_start(target, len(target.spread_chains(self.chains).log_density))
         if self.adjusted or isinstance(metric, Dense):
             chains = WalkChains(
-                target, _Adjusted(target, target.point), state, acceptance=0.574, pace=4 + int(target.size ** (1 / 3))
+                target, _Adjusted(target), state, acceptance=0.574, pace=4 + int(target.size ** (1 / 3))
             )
             metric, state = chains.adapt(self.warmup, metric).metric, chains.state
             if self.adjusted:
@@ -119,7 +119,7 @@ class _Unadjusted(Chains):
         self.target, self.batches, self.metric = target, batches, metric
         self.centre = target(position.mean(0).expand_as(position)).unpack()
         self.estimate = Batched(self._estimate, target.context.for_checks().engine)
-        self.advance = Batched(_advance, trusted=True)
+        self.advance = Fixed(_advance)
         self.step_size = method.step or self._safe_step(position)
         self.settings = (Bundle.shared(position.new_tensor(self.step_size)), Bundle.shared(metric))
         self.state = Bundle.of({"value": position, "noise": torch.randn_like(position), "lost": position[:, 0] * 0})

@@ -1,7 +1,7 @@
 """A problem's log density and gradient, for many chains at once."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -98,7 +98,12 @@ class Target:
 
     def __call__(self, position: Tensor | Bundle) -> Bundle:
         """An `Evaluation` for each chain."""
-        return self.evaluate(position, self.centring)
+        return self.evaluate(position, *self.conditions)
+
+    @property
+    def conditions(self) -> tuple[Bundle, ...]:
+        """What `evaluate` takes after the position."""
+        return (self.centring,)
 
     @property
     def work(self) -> int:
@@ -220,6 +225,3 @@ class Target:
 
     def centre(self, weights: Tensor) -> None:
         self.centring = Bundle.shared(self.centring.flat.index_put([self.hierarchical], weights))
-
-
-Density = Callable[[Any], Bundle]

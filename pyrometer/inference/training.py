@@ -17,11 +17,12 @@ from pyrometer.errors import InputError
 from pyrometer.guides.foreign import Foreign
 from pyrometer.inference.ascent import Ascent
 from pyrometer.inference.engine import Bundle
+from pyrometer.inference.lbfgs import maximise
 from pyrometer.inference.method import reseed
 from pyrometer.inference.objective import Objective
 from pyrometer.inference.pyro_own import climb_with_pyro
 from pyrometer.inference.ranks import Ranks
-from pyrometer.inference.search import maximise
+from pyrometer.inference.target import Point
 
 if TYPE_CHECKING:
     from pyrometer.inference.svi import SVI
@@ -136,19 +137,20 @@ def _polished(objective: Objective) -> Tensor:
     count = 1 if objective.guide.is_point else 8 * int(np.clip(1e6 // objective.estimate.work, 4, 128))
     numbers = Bundle.of(torch.arange(count, device=objective.initial.device))
 
-    def slope(vectors: Tensor, stream: int = 1) -> tuple[Tensor, Tensor]:
+    def elbo(vectors: Bundle, stream: int = 1) -> Bundle:
         _reseed(objective, 0, stream, mirrored=count > 1)  # or the scales would learn to stand in for the means
-        mean = objective.each(vectors[0], 0, numbers).mean(1)
-        return mean[None, 0], mean[None, 1:]
+        mean = objective.each(vectors.value[0], 0, numbers).mean(1)
+        return Bundle.of(Point(vectors.value, mean[None, 1:], mean[None, 0]))
 
     iterations = int(np.clip(_BUDGET / 200 / (objective.estimate.work * count + 1), 20, 500))
     polished, level = objective.initial[None], -torch.inf
     for _ in range(8):  # afresh, since what it has learned of the curvature far from the top misleads it there
-        polished, value, *_ = maximise(slope, polished, iterations, tolerance=1e-6)
+        polished, value, *_ = maximise(elbo, polished, iterations, tolerance=1e-6)
         if not value > level + 0.01:
             break
         level = value.item()
-    return polished[0] if slope(polished, 2)[0] > slope(objective.initial[None], 2)[0] else objective.initial
+    after, before = (elbo(Bundle.of(vectors), 2).log_density for vectors in (polished, objective.initial[None]))
+    return polished[0] if after > before else objective.initial
 
 
 def _resumed(method: SVI, fingerprint: float, objective: Objective) -> Ascent | None:

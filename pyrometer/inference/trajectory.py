@@ -6,16 +6,18 @@ trajectory always grows from its `last` end, and is reversed first to grow backw
 idle until the others have too.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from pyrometer.inference.engine import Batched, Bundle, Layout
+from pyrometer.inference.engine import Bundle, Fixed, Routine
 from pyrometer.inference.metric import Metric
-from pyrometer.inference.target import Density, Point
+from pyrometer.inference.target import Point, Target
 
 _DIVERGENCE = 1000.0  # an energy error beyond this means that the integrator has failed
+_UNWATCHED = 2  # up to this depth, a look at whether every chain has stopped costs more than it saves
 
 
 class Tree(NamedTuple):
@@ -108,34 +110,49 @@ def merge(left: Tree, right: Tree, outermost: Tensor) -> Tree:
 
 
 class Transition:
-    """`Transition(density, ...)(point, step_size, metric, max_depth)` is the finished `Tree` of each chain.
+    """`Transition(target)(start, step_size, metric, max_depth)` is the finished `Tree` of each chain.
 
-    `density` takes a bundle of positions to one that begins with a `Point`, whose layout is `point`. So must
-    the bundle that the transition starts from, and so does a `Tree`.
+    `start` must begin with a `Point`, as a `Tree` does.
     """
 
-    def __init__(self, density: Density, point: Layout, device: torch.device) -> None:
-        self.density, self.point = density, point
-        self.begin, self.drift, self.kick, self.merge = (
-            Batched(fn, trusted=True) for fn in (begin, drift, kick, merge)
-        )
-        self.inner, self.outermost = (Bundle.shared(torch.tensor(flag, device=device)) for flag in (False, True))
-        self.gradients = 0
+    def __init__(self, target: Target) -> None:
+        self.target, self.gradients = target, 0
+        self.begin, self.drift, self.kick, self.merge = Fixed(begin), Fixed(drift), Fixed(kick), Fixed(merge)
+        flags = (torch.tensor(flag, device=target.space.device) for flag in (False, True))
+        self.inner, self.outermost = map(Bundle.shared, flags)
+        self.openings = [Routine(partial(self._opening, depth)) for depth in range(_UNWATCHED + 1)]
+        self.twig = Routine(partial(self._steps, _UNWATCHED))
 
     def __call__(self, start: Bundle, step_size: Bundle, metric: Bundle, max_depth: int) -> Bundle:
-        tree = self.begin(start.head(self.point), step_size, metric)
-        for depth in range(max_depth):
-            tree = self.merge(tree, self._grow(tree, depth, metric), self.outermost)
-            if tree.every("stopped"):
+        given, opened = (metric, *self.target.conditions), min(max_depth, _UNWATCHED)
+        tree = self.openings[opened](start.head(self.target.point), step_size, *given)
+        self.gradients += 2**opened - 1
+        for depth in range(opened, max_depth):
+            if all(tree.listed("stopped")):
                 break
+            tree = self.merge(tree, self._grow(depth, tree, *given), self.outermost)
         return tree
 
-    def _grow(self, tree: Bundle, depth: int, metric: Bundle) -> Bundle:
+    def _opening(self, doublings: int, start: Bundle, step_size: Bundle, metric: Bundle, *conditions: Bundle) -> Bundle:
+        tree = self.begin(start, step_size, metric)
+        for depth in range(doublings):
+            tree = self.merge(tree, self._steps(depth, tree, metric, *conditions), self.outermost)
+        return tree
+
+    def _grow(self, depth: int, tree: Bundle, *given: Bundle) -> Bundle:
+        """`_steps`, cut short once every chain has stopped."""
+        if depth == _UNWATCHED:
+            self.gradients += 2**depth
+            return self.twig(tree, *given)
+        left = self._grow(depth - 1, tree, *given)
+        if all(left.listed("stopped")):
+            return left
+        return self.merge(left, self._grow(depth - 1, left, *given), self.inner)
+
+    def _steps(self, depth: int, tree: Bundle, metric: Bundle, *conditions: Bundle) -> Bundle:
         """The 2^depth steps that follow `tree`."""
         if not depth:
-            self.gradients += 1
-            return self.kick(tree, self.density(self.drift(tree, metric)).head(self.point), metric)
-        left = self._grow(tree, depth - 1, metric)
-        if depth > 1 and left.every("stopped"):
-            return left
-        return self.merge(left, self._grow(left, depth - 1, metric), self.inner)
+            reached = self.target.evaluate(self.drift(tree, metric), *conditions)
+            return self.kick(tree, reached.head(self.target.point), metric)
+        left = self._steps(depth - 1, tree, metric, *conditions)
+        return self.merge(left, self._steps(depth - 1, left, metric, *conditions), self.inner)

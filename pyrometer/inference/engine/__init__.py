@@ -6,9 +6,13 @@ for each chain (`compiler`), and checks that code against `fn` itself. Where a s
     compiled   machine code in float64, made by LLVM in this process
     traced     the recorded operations, each batched by `torch.vmap`; on a GPU, replayed as a CUDA graph
     plain      `fn` itself, a chain at a time
+
+`Fixed` is the same for a sampler's own steps, and `Routine` strings such calls together.
 """
 
 from pyrometer.inference.engine.batched import Batched
 from pyrometer.inference.engine.bundle import Bundle, Layout
+from pyrometer.inference.engine.fixed import Fixed
+from pyrometer.inference.engine.routine import Routine
 
-__all__ = ["Batched", "Bundle", "Layout"]
+__all__ = ["Batched", "Bundle", "Fixed", "Layout", "Routine"]

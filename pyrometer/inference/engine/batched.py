@@ -1,25 +1,46 @@
 """Choose the fastest tier that gives the function's own answers."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from pyrometer.inference.engine.bundle import Bundle, Layout
 from pyrometer.inference.engine.collector import uncollected
-from pyrometer.inference.engine.compiler import Compiled
+from pyrometer.inference.engine.compiler import Compiled, listed
 from pyrometer.inference.engine.graph import Graph, Untraceable
-from pyrometer.inference.engine.noise import Noise
+from pyrometer.inference.engine.noise import Noise, Supply
 from pyrometer.inference.engine.replay import Replayed
 from pyrometer.inference.engine.traced import Traced
 from pyrometer.inference.engine.tracer import Random, trace
 
 Program = Callable[[Sequence[Tensor], int], Tensor]
-_NO_NOISE = [0, 0]
 _PROBES = 3  # chains on which a tier is compared with the function
 _TOLERANCE = {torch.float32: 1e-3, torch.float64: 1e-7}  # relative to a field's largest element
-_NOISE_BLOCK = 1 << 14  # random numbers are drawn this many at a time, to spread the cost of the call
+
+
+class Taped(NamedTuple):
+    """One call. The function's noise, if it takes any, came from `supply`."""
+
+    program: Program
+    inputs: list[Tensor]
+    output: Tensor
+    supply: Supply | None
+
+
+_tapes: list[list[Taped]] = []
+
+
+@contextmanager
+def taping() -> Iterator[list[Taped]]:
+    """A list that gains each call made inside."""
+    _tapes.append([])
+    try:
+        yield _tapes[-1]
+    finally:
+        _tapes.pop()
 
 
 class Batched:
@@ -32,15 +53,15 @@ class Batched:
 
     `engine` is the fastest tier to try: "auto", "traced" or "plain". After the first call `tier` is the one in
     use, `reason` says why not a faster one, and `work` is roughly the arithmetic in one chain's call.
-    `trusted` skips the check, for pyrometer's own fixed functions, which the tests compare across tiers.
     """
 
-    def __init__(self, fn: Callable[..., Any], engine: str = "auto", trusted: bool = False) -> None:
-        self.fn, self.engine, self.trusted = fn, engine, trusted
+    checked = True
+
+    def __init__(self, fn: Callable[..., Any], engine: str = "auto") -> None:
+        self.fn, self.engine = fn, engine
         self.tier, self.reason, self.work = "plain", "", 0
         self._program: Program | None = None
-        self._noise: dict[int, Iterator[tuple[Tensor, Tensor]]] = {}
-        self._counts, self._mirrored = [0, 0], False
+        self.supply: Supply | None = None
 
     def __call__(self, *args: Tensor | Bundle, chains: int = 0) -> Bundle:
         flats = [(arg if type(arg) is Bundle else Bundle.of(arg)).flat for arg in args]
@@ -51,23 +72,26 @@ class Batched:
             self._takes = [arg.layout if isinstance(arg, Bundle) else Layout.of(arg, leading=1) for arg in args]
             with uncollected():  # tracing keeps all that it makes, and passes over that cost a third of its time
                 self._program = self._choose(flats, chains)
-        if self._counts != _NO_NOISE:
-            flats += self._draw(chains, flats[0])
-        flat = self._program(flats, chains)
+        flat = self._program(self._with_noise(flats, chains), chains)
+        if _tapes:
+            _tapes[-1].append(Taped(self._program, flats, flat, self.supply))
         return Bundle(self._gives, flat)
 
     @property
     def is_pure(self) -> bool:
         """Whether its trace has shown that the same arguments always give the same result."""
-        return self.tier != "plain" and self._counts == _NO_NOISE
+        return self.tier != "plain" and self.supply is None
 
     def forget_noise(self, mirrored: bool = False) -> None:
         """Drop the random numbers drawn ahead, so that the next call follows torch's generator as it is now.
 
         With `mirrored`, the chains of later calls come in antithetic pairs, and their number must be even.
         """
-        self._noise.clear()
-        self._mirrored = mirrored
+        if self.supply:
+            self.supply.blocks, self.supply.mirrored = {}, mirrored
+
+    def _with_noise(self, flats: list[Tensor], chains: int) -> list[Tensor]:
+        return [*flats, *self.supply.take(chains, flats[0].device)] if self.supply else flats
 
     def _flat(self, *flats: Tensor) -> Tensor:
         """`fn` on one chain's flat inputs, which end with its noise if it has been given any."""
@@ -87,19 +111,6 @@ class Batched:
         blank = torch.full_like(next(iter(results.values())), torch.nan)
         return torch.stack([results.get(chain, blank) for chain in range(chains)], 1)
 
-    def _draw(self, chains: int, like: Tensor) -> tuple[Tensor, Tensor]:
-        draws = next(self._noise[chains], None) if chains in self._noise else None
-        if draws is None:
-            calls = min(256, 1 + _NOISE_BLOCK // (chains * sum(self._counts)))
-            # Normal draws are four times cheaper in float32, whose resolution is ample for them.
-            normal = torch.randn(calls, self._counts[0], chains, dtype=torch.float32, device=like.device).double()
-            uniform = torch.rand(calls, self._counts[1], chains, dtype=torch.float64, device=like.device)
-            if self._mirrored:
-                normal[..., 1::2], uniform[..., 1::2] = -normal[..., ::2], 1 - uniform[..., ::2]
-            self._noise[chains] = zip(normal, uniform, strict=True)
-            draws = next(self._noise[chains])
-        return draws
-
     def _choose(self, flats: list[Tensor], chains: int) -> Program:
         if self.engine in ("plain", "pyro"):
             self.reason = f'engine="{self.engine}" was asked for'
@@ -110,15 +121,15 @@ class Batched:
             except Random:
                 with Noise() as counter:
                     self._flat(*_of_chain(flats, 0))
-                self._counts = counter.counts
-                flats = [*flats, *self._draw(chains, flats[0])] if any(self._counts) else flats
+                self.supply = Supply(counter.counts) if any(counter.counts) else None
+                flats = self._with_noise(flats, chains)
                 graph = self._trace(flats)
             return self._fastest(graph, flats, chains)
         except Untraceable as error:
             self.reason = str(error)
         except Exception as error:  # if the fault is fn's own, it is about to raise again, as it is
             self.reason = f"tracing it failed ({type(error).__name__}: {error})"
-        self._counts = [0, 0]
+        self.supply = None
         return self._plain
 
     def _trace(self, flats: list[Tensor]) -> Graph:
@@ -126,7 +137,7 @@ class Batched:
 
     def _fastest(self, graph: Graph, flats: list[Tensor], chains: int) -> Program:
         compiled = self._compile(graph, flats[0].device, chains)
-        if compiled and self.trusted:
+        if compiled and not self.checked:
             return self._use(compiled)
         probes = min(chains, _PROBES)
         last = [flat[:, chains - probes :].contiguous() if flat.ndim == 2 else flat for flat in flats]
@@ -153,7 +164,7 @@ class Batched:
             self.reason = 'engine="traced" was asked for' if device.type == "cpu" else "it runs on a GPU"
             return None
         try:
-            return Compiled(graph, chains)
+            return Compiled(listed(graph, chains))
         except (RuntimeError, OSError) as error:
             self.reason = f"compiling it failed ({error})"
             return None

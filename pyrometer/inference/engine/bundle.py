@@ -90,9 +90,9 @@ class Bundle:
         fields = self.layout.fields
         return self.flat[fields[first][0].start : fields[last or first][0].stop].t().clone()
 
-    def every(self, name: str) -> bool:
-        """Whether a scalar flag is set for every chain."""
-        return all(self.flat.select(0, self.layout.fields[name][0].start).tolist())
+    def listed(self, name: str) -> list[float]:
+        """A scalar field's value for each chain."""
+        return self.flat.select(0, self.layout.fields[name][0].start).tolist()
 
     def __getattr__(self, name: str) -> Tensor:
         if name in self.__slots__ or name not in self.layout.fields:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from pyrometer.inference.engine.tracer import Interceptor, in_schema_order
 
+_BLOCK = 1 << 14  # random numbers are drawn this many at a time, to spread the cost of the call
 _GAMMA_TRIES = 6  # each is accepted at least 95% of the time, so all six fail once in 60 million
 
 
@@ -88,3 +89,41 @@ class Noise(Interceptor):
             v = (1 + x / (9 * d).sqrt()) ** 3
             accepted = torch.where(self.uniform(d).log() < x * x / 2 + d * (1 - v + v.log()), v, accepted)
         return (d * accepted).log() + self.uniform(d).log() / shape
+
+
+class Block:
+    """Both streams for a number of calls, each shaped (calls, count, chains)."""
+
+    def __init__(self, normal: Tensor, uniform: Tensor) -> None:
+        self.normal, self.uniform, self.numbers = normal, uniform, iter(range(len(normal)))
+        self._places = [(stream.data_ptr(), stream[0].nbytes) for stream in (normal, uniform)]
+
+    def addresses(self, number: int) -> tuple[int, int]:
+        (normal, normal_step), (uniform, uniform_step) = self._places
+        return normal + number * normal_step, uniform + number * uniform_step
+
+
+class Supply:
+    """The streams for each call of a function that takes `counts` normal and uniform draws a chain."""
+
+    def __init__(self, counts: Sequence[int]) -> None:
+        self.counts, self.mirrored = counts, False
+        self.blocks: dict[int, Block] = {}
+
+    def take(self, chains: int, device: torch.device) -> tuple[Tensor, Tensor]:
+        block, number = self.next(chains, device)
+        return block.normal[number], block.uniform[number]
+
+    def next(self, chains: int, device: torch.device) -> tuple[Block, int]:
+        """A block, and the number of its first unused call."""
+        number = next(self.blocks[chains].numbers, None) if chains in self.blocks else None
+        if number is None:
+            calls = min(256, 1 + _BLOCK // (chains * sum(self.counts)))
+            # Normal draws are four times cheaper in float32, whose resolution is ample for them.
+            normal = torch.randn(calls, self.counts[0], chains, dtype=torch.float32, device=device).double()
+            uniform = torch.rand(calls, self.counts[1], chains, dtype=torch.float64, device=device)
+            if self.mirrored:
+                normal[..., 1::2], uniform[..., 1::2] = -normal[..., ::2], 1 - uniform[..., ::2]
+            self.blocks[chains] = Block(normal, uniform)
+            number = next(self.blocks[chains].numbers)
+        return self.blocks[chains], number

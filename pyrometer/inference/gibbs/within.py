@@ -40,13 +40,14 @@ class Remainder(Target):
         self.values = Batched(self._values_given, context.engine)
         self.position = Batched(self._position_given, context.engine)
 
-    def __call__(self, position: Tensor | Bundle) -> Bundle:
-        return self.evaluate(position, self.centring, self.given)
+    @property
+    def conditions(self) -> tuple[Bundle, ...]:
+        return self.centring, self.given
 
     def alternate(self, state: Bundle) -> Bundle:
         """Sweep the other sites given `state`, and evaluate the same continuous values under the result."""
         position, others = state.position, self.others
-        values = self.values(position, self.centring, self.given)
+        values = self.values(position, *self.conditions)
         others.rest |= {name: each.to(others.rest[name].dtype) for name, each in values.unpack().items()}
         others.sweep()
         self.given = Bundle.of(others.given())
@@ -108,6 +109,6 @@ def within(kernel: NUTS | Metropolis, others: SitewiseChains, context: Context) 
     state = target.starts(len(others.states))
     if isinstance(kernel, NUTS):
         return _Nuts(kernel, target, state)
-    chains = _Walk(target, Walk(target, target.point), state, best_acceptance(target.size), walk_pace(target.size))
+    chains = _Walk(target, Walk(target), state, best_acceptance(target.size), walk_pace(target.size))
     chains.adapt(kernel.warmup)
     return chains
