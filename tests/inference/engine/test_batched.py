@@ -79,7 +79,8 @@ def test_sums_over_a_million_float32_rows_keep_their_precision():
     assert total.diff() == pytest.approx([1e-9 * y.double().sum().item()] * 7, rel=0.05)
 
 
-def test_a_chains_result_does_not_depend_on_the_others_or_on_threads():
+def test_a_chains_result_does_not_depend_on_the_others_or_on_threads(monkeypatch):
+    monkeypatch.setattr(jit, "holds_eight", lambda: False)
     matrix = torch.randn(200_000, 3, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
     results, before = [], torch.get_num_threads()
     for threads, chains in ((1, 8), (2, 8), (1, 3)):

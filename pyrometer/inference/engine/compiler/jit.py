@@ -3,19 +3,30 @@
 Data reaches the code through pointers, so a cached file holds a model's shapes and none of its data.
 """
 
-from functools import lru_cache
+from functools import cache, lru_cache
 
 import llvmlite.binding as llvm
 
 from pyrometer.inference.engine.compiler import disk
 
 
+@cache
+def _host() -> tuple[str, str]:
+    """This CPU's name and features."""
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    return llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
+
+
+def holds_eight() -> bool:
+    """Whether one of this CPU's registers holds eight float64s."""
+    return "+avx512f" in _host()[1].split(",")
+
+
 @lru_cache(maxsize=64)
 def load(text: str) -> llvm.ExecutionEngine:
     """An engine that holds the compiled functions. They live as long as it does."""
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    cpu, features = llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
+    cpu, features = _host()
     machine = llvm.Target.from_default_triple().create_target_machine(cpu, features, opt=2, jit=True)
     key = f"{llvm.llvm_version_info} {machine.triple} {cpu} {features} {text}"
     code = disk.read(key) or disk.write(key, _compile(text, machine))

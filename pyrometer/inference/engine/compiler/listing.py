@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from pyrometer.inference.engine.compiler import jit
 from pyrometer.inference.engine.compiler.code import Code, Module
 from pyrometer.inference.engine.compiler.emit import Home, Memory, emit_loop
 from pyrometer.inference.engine.compiler.folding import folded
@@ -18,7 +19,7 @@ from pyrometer.inference.engine.compiler.schedule import Loop, allocate, fuse
 from pyrometer.inference.engine.graph import Buffer, Graph, View
 from pyrometer.inference.engine.traced import run_call
 
-WORTH_A_THREAD = 250_000  # operations a chain; waking a thread costs about 50 µs
+WORTH_A_THREAD = 250_000  # operations a chain; waking a thread costs 50 µs, or 300 on some virtual machines
 _LANES = 8
 _LONG_LOOP = 200
 
@@ -52,7 +53,8 @@ def listed(graph: Graph, chains: int) -> Listing:
     loops = fuse(lower(folded(graph), output).steps, output.buffer)
     work = sum(_work(step) for loop in loops for step in loop.steps)
     lanes = min(_LANES, 1 << (chains - 1).bit_length())
-    if work >= WORTH_A_THREAD and chains == _LANES and torch.get_num_threads() > 1:
+    # Where a register holds all eight chains, four take 0.8 of their time, which does not pay for a second thread.
+    if work >= WORTH_A_THREAD and chains == _LANES and torch.get_num_threads() > 1 and not jit.holds_eight():
         lanes //= 2
     offsets, arena_size = allocate(loops, {output.buffer})
     constants, homes = _constants(loops)

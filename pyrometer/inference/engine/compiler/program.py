@@ -1,7 +1,7 @@
 """A compiled graph, and the calls into it."""
 
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
 
@@ -54,26 +54,26 @@ class Compiled:
         self.arenas += [torch.empty_like(self.arenas[0]) for _ in range(threads - len(self.arenas))]
         if threads > 1:
             self.pool = self.pool or ThreadPoolExecutor(torch.get_num_threads() - 1)
-        others = [self.pool.submit(self._run, tensors, chains, n, threads) for n in range(1, threads) if self.pool]
+        left = iter(range(groups))  # shared, so that a thread that wakes late holds up no other
+        others = [self.pool.submit(self._run, tensors, chains, n, left) for n in range(1, threads) if self.pool]
         try:
-            self._run(tensors, chains, 0, threads)
+            self._run(tensors, chains, 0, left)
         finally:
-            wait(others)
-        for other in others:
+            started = [other for other in others if not other.cancel()]
+            wait(started)
+        for other in started:
             other.result()
         return tensors[0]
 
     def _shapes(self, chains: int) -> list[tuple[int, ...]]:
         return [(size, chains) if varies else (size,) for size, varies in self.listing.inputs]
 
-    def _run(self, tensors: Sequence[Tensor], chains: int, thread: int, threads: int) -> None:
+    def _run(self, tensors: Sequence[Tensor], chains: int, thread: int, groups: Iterator[int]) -> None:
         arena, constants = self.arenas[thread].data_ptr(), self.listing.constants.data_ptr()
-        pointers = shifted = [tensor.data_ptr() for tensor in tensors]
-        groups = chains // self.lanes
-        for group in range(groups * thread // threads, groups * (thread + 1) // threads):
-            if group:
-                shift = 8 * self.lanes * group
-                shifted = [pointer + shift * varies for pointer, varies in zip(pointers, self.varying, strict=True)]
+        pointers = [tensor.data_ptr() for tensor in tensors]
+        for group in groups:
+            shift = 8 * self.lanes * group
+            shifted = [pointer + shift * varies for pointer, varies in zip(pointers, self.varying, strict=True)]
             for stage in self.stages:
                 stage(arena, constants, chains, *shifted)
 
