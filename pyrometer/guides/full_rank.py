@@ -24,7 +24,7 @@ class Gaussian(nn.Module):
         assert self.shear is not None
         size = len(self.shear)
         # Divided, so that one step of each of a row's entries moves it as far as one step of its scale.
-        return self.shear.tril(-1) / size**0.5 + torch.eye(size, dtype=torch.float64, device=self.shear.device)
+        return self.shear.tril(-1) * size**-0.5 + torch.eye(size, dtype=torch.float64, device=self.shear.device)
 
     def whitened(self, noise: Tensor) -> Tensor:
         return self.shift + self.log_stretch.exp() * (noise if self.shear is None else self.unit_lower() @ noise)
@@ -34,7 +34,7 @@ class Gaussian(nn.Module):
         log_stretch = self.log_stretch.detach()
         noise = (whitened - self.shift.detach()) / log_stretch.exp()
         if self.shear is not None:
-            lower = self.unit_lower().detach()
+            lower = self.shear.detach() * len(noise) ** -0.5  # the solve reads only what is below the diagonal
             noise = torch.linalg.solve_triangular(lower, noise[:, None], upper=False, unitriangular=True)[:, 0]
         return standard_log_density(noise) - log_stretch.sum() - self.frame_log_det
 

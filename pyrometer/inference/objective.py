@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from pyro import poutine
@@ -62,11 +62,6 @@ class Batches:
         return batch
 
 
-class Estimate(NamedTuple):
-    elbo: Tensor
-    gradient: Tensor
-
-
 class Objective:
     """The guide's parameters, and the `pyro.param`s of the guide and the model, as one vector."""
 
@@ -111,15 +106,15 @@ class Objective:
             for leaf, data in zip(self.leaves.values(), before, strict=True):
                 leaf.data = data
 
-    def _estimate(self, particle: Tensor, vector: Tensor, given: dict[str, Tensor]) -> Estimate:
+    def _estimate(self, particle: Tensor, vector: Tensor, given: dict[str, Tensor]) -> dict[str, Tensor]:
         age = given.pop("age")
         try:
             with self.borrowed(vector), torch.enable_grad():
                 elbo = self.guide.objective(Step({name[1:]: rows for name, rows in given.items()}, particle, age))
                 slopes = torch.autograd.grad(elbo, list(self.leaves.values()), materialize_grads=True)
         except torch.linalg.LinAlgError:
-            return Estimate(vector.sum() * torch.nan, vector * torch.nan)
-        return Estimate(elbo, torch.cat([slope.flatten() for slope in slopes]))
+            return {"elbo": vector.sum() * torch.nan} | self.layout.unpack(vector * torch.nan)
+        return {"elbo": elbo} | dict(zip(self.leaves, slopes, strict=True))
 
     def each(self, vector: Tensor, age: int, numbers: Bundle | None = None) -> Tensor:
         """Each particle's ELBO in the first row, and its gradient in the rest."""
@@ -128,7 +123,8 @@ class Objective:
 
     def __call__(self, vector: Tensor, age: int) -> tuple[float, Tensor]:
         """The mean over particles. The ELBO is NaN unless it and the gradient are finite."""
-        mean = self.each(vector, age).mean(1)
+        each = self.each(vector, age)
+        mean = each @ each.new_full(each.shape[1:], 1 / each.shape[1])  # several times faster than mean(1)
         return (mean[0] + 0 * mean.sum()).item(), mean[1:]
 
 

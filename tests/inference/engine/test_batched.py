@@ -110,3 +110,21 @@ def test_compiled_draws_have_their_distributions_moments(family):
     assert batched.tier == "compiled"
     assert ((draws.mean(0) - family.mean).abs() < 4 * family.stddev / 200).all()
     assert ((draws.std(0) / family.stddev - 1).abs() < 0.04).all()
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda shared, x: shared.tril() @ x,
+        lambda shared, x: shared.flatten()[(x.abs() * 1000).long() % 4900],
+        lambda shared, x: torch.linalg.cholesky(shared @ shared.T + torch.eye(70)).cumsum(0) @ x,
+        lambda shared, x: shared.sort().values.sin() @ x,
+        lambda shared, x: shared.index_add(0, torch.tensor([3, 3]), x.expand(2, -1)).sin(),
+        lambda shared, x: torch.cat([shared.flatten(), (shared * x).flatten(), (shared * x).T.flatten()]),
+    ],
+)
+def test_large_results_that_all_chains_share_serve_every_use(use):
+    shared, x = torch.randn(70, 70, dtype=torch.float64), torch.randn(16, 70, dtype=torch.float64)
+    batched = Batched(lambda x, shared: use(shared.tanh(), x))
+    torch.testing.assert_close(batched(x, Bundle.shared(shared)).value, torch.stack([use(shared.tanh(), v) for v in x]))
+    assert batched.tier == "compiled"

@@ -50,15 +50,17 @@ class Memory:
                 value = code.fresh(f"insertelement {reals} {value}, double {element}, i32 {lane}")
             return Lanes(code, value)
         if self.homes[view.buffer].pitch == 0:
-            return code.splat(code.pure(f"load double, ptr {self._address(view, index)}"))
+            load = code.fresh if self.homes[view.buffer].pointer == "%arena" else code.pure  # the rest never change
+            return code.splat(load(f"load double, ptr {self._address(view, index)}"))
         return Lanes(code, code.fresh(f"load {reals}, ptr {self._address(view, index)}, align 8"))
 
     def store(self, view: View, value: Lanes, *index: Position) -> None:
         code, reals = self.code, self.code.module.reals
-        if not _scattered(view):
+        pitch = self.homes[view.buffer].pitch
+        if pitch and not _scattered(view):
             code.do(f"store {reals} {value.real}, ptr {self._address(view, index)}, align 8")
             return
-        for lane in range(code.module.lanes):
+        for lane in range(code.module.lanes if pitch else 1):
             element = code.pure(f"extractelement {reals} {value.real}, i32 {lane}")
             code.do(f"store double {element}, ptr {self._address(view, index, lane)}")
 

@@ -15,7 +15,7 @@ from pyrometer.inference.engine.compiler.emit import Home, Memory, emit_loop
 from pyrometer.inference.engine.compiler.folding import folded
 from pyrometer.inference.engine.compiler.lowering import Kernel, Statement
 from pyrometer.inference.engine.compiler.rules import lower
-from pyrometer.inference.engine.compiler.schedule import Loop, allocate, fuse
+from pyrometer.inference.engine.compiler.schedule import Loop, allocate, fuse, uniform
 from pyrometer.inference.engine.graph import Buffer, Graph, View
 from pyrometer.inference.engine.traced import run_call
 
@@ -58,7 +58,9 @@ def listed(graph: Graph, chains: int) -> Listing:
         lanes //= 2
     offsets, arena_size = allocate(loops, {output.buffer})
     constants, homes = _constants(loops)
-    homes |= {buffer: Home("%arena", offset, lanes) for buffer, offset in offsets.items()}
+    alike = uniform(loops, graph.inputs)
+    for buffer, offset in offsets.items():
+        homes[buffer] = Home("%arena", offset * lanes, 0) if buffer in alike else Home("%arena", offset, lanes)
     for number, buffer in enumerate([output.buffer, *graph.inputs]):
         homes[buffer] = Home(f"%io{number}", 0, "%chains" if buffer.varying else 0)
     module = Module(lanes)

@@ -85,6 +85,7 @@ class Lowering:
         self.steps: list[Statement | Kernel] = []
         self.bound: dict[Buffer, tuple[View, View | Assembly]] = {}
         self.memo: dict[Any, Any] = {}
+        self.unflattened: dict[Operand, View] = {}
         for buffer in inputs:
             whole = View.dense(buffer, [buffer.size])
             self.bound[buffer] = (whole, whole)
@@ -124,6 +125,8 @@ class Lowering:
             reads = [each.pick(dims) if isinstance(each, View) else each for each in operands]
             result = self.fresh(views[0].pick(dims).shape, *reads)
             self.put(result, fn, *reads)
+            if result.ndim > 1:
+                self.unflattened[View.dense(result.buffer, [result.numel])] = result
             self.memo[fn, operands] = result.expand(shape)
         return self.memo[fn, operands]
 
@@ -164,7 +167,12 @@ class Lowering:
         if assembly.from_zero:
             self.put(View.dense(buffer, [buffer.size]), same, 0.0)
         for piece in assembly.pieces:
-            self.put(piece.target._replace(buffer=buffer), same, piece.source, combine=piece.combine)
+            target, source = piece.target._replace(buffer=buffer), piece.source
+            # Flattened, a result would be stored and then copied. In its own shape it is written where it belongs.
+            if (shaped := self.unflattened.get(source)) and target.shape == (shaped.numel,) and not target.lookups:
+                strides = tuple(stride * target.strides[0] for stride in shaped.strides)
+                target, source = target._replace(shape=shaped.shape, strides=strides), shaped
+            self.put(target, same, source, combine=piece.combine)
 
     def unbuilt(self, view: View) -> Assembly | None:
         """The assembly that `view` shows the whole of, if it has not been built."""

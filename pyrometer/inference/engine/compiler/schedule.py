@@ -8,6 +8,7 @@ from pyrometer.inference.engine.compiler.lowering import Kernel, Statement
 from pyrometer.inference.engine.graph import Buffer, View
 
 Step = Statement | Kernel
+_LARGE = 4096  # elements; eight lanes of more would crowd the cache
 _MOST_STATEMENTS = 160  # LLVM's time grows faster than a function's length
 
 
@@ -91,6 +92,22 @@ def _sink(steps: list[Step], place: dict[Step, int], loops: list[Loop], writers:
             if len(places) == 1 and stored <= 1 and all(_hands_over(step, view) for _, view in uses):
                 later = places.pop()
                 place[step] = later if loops[later].shape == step.write.shape else place[step]
+
+
+def uniform(loops: Sequence[Loop], inputs: Sequence[Buffer]) -> set[Buffer]:
+    """The large buffers that are alike for all chains, such as a guide's factor. One lane of each is stored."""
+    steps = [step for loop in loops for step in loop.steps]
+    large = {view.buffer for step in steps for view in step.writes if view.buffer.size >= _LARGE}
+    varying, known = {buffer for buffer in inputs if buffer.varying}, -1
+    while large and known < len(varying):
+        known = len(varying)
+        for step in steps:
+            reads = {buffer for view in step.views() for buffer in view.buffers()}
+            if getattr(step, "call", None):  # torch takes every lane
+                varying |= {*reads, *(view.buffer for view in step.writes)}
+            elif reads & varying:
+                varying |= {view.buffer for view in step.writes}
+    return large - varying
 
 
 def allocate(loops: Sequence[Loop], outside: set[Buffer]) -> tuple[dict[Buffer, int], int]:
