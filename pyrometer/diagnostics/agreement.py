@@ -48,17 +48,24 @@ def agreement(draws: Sites, reference: Sites, weights: np.ndarray | None = None)
 def _continuous(own: np.ndarray, other: np.ndarray, share: np.ndarray) -> dict[str, np.ndarray]:
     with np.errstate(all="ignore"):  # a guide's draws may overflow, and the reference may be constant
         mean = share @ other
-        sd = np.sqrt(share @ (other - mean) ** 2)
-        order = other.argsort(0)
-        reached = share[order].cumsum(0)
-        ranks = np.column_stack([np.searchsorted(each, _LEVELS) for each in reached.T]) if other.size else order[:50]
-        quantiles = np.take_along_axis(other, np.take_along_axis(order, ranks, 0), 0)
+        squares = np.square(other - mean)
+        sd = np.sqrt(share @ squares)
         return {
             "mean_error": np.abs(own.mean(0) - mean) / sd,
             "sd_ratio": own.std(0) / sd,
-            "distance": np.abs(np.sort(own, 0)[(_LEVELS * len(own)).astype(int)] - quantiles).mean(0) / sd,
-            "sd_noise": np.sqrt(np.maximum(share @ ((other - mean) / sd) ** 4 - 1, 0)) / 2,
+            "distance": np.abs(_quantiles(own) - _quantiles(other, share)).mean(1) / sd,
+            "sd_noise": np.sqrt(np.maximum(share @ np.square(squares / sd**2) - 1, 0)) / 2,
         }
+
+
+def _quantiles(draws: np.ndarray, share: np.ndarray | None = None) -> np.ndarray:
+    """Of each column, as a row."""
+    rows = np.ascontiguousarray(draws.T)
+    if share is None or not np.ptp(share):  # a sort is many times faster than an argsort
+        return np.sort(rows)[:, (_LEVELS * len(draws)).astype(int)]
+    order = rows.argsort()
+    ranks = np.array([np.searchsorted(reached, _LEVELS) for reached in share[order].cumsum(1)], int)
+    return np.take_along_axis(rows, np.take_along_axis(order, ranks.reshape(-1, len(_LEVELS)), 1), 1)
 
 
 def _discrete(own: np.ndarray, other: np.ndarray, share: np.ndarray) -> dict[str, np.ndarray]:
