@@ -18,12 +18,10 @@ def projector(angles: np.ndarray, depth: int, width: int) -> Tensor:
     weight = (1 - abs(pixel - centre) / reach) / reach
     hit = (weight > 1e-9) & (pixel >= 0) & (pixel < width)
     _, tilt, voxel = hit.nonzero()
-    return torch.sparse_coo_tensor(
-        torch.from_numpy(np.stack([tilt * width + pixel[hit], voxel])),
-        torch.from_numpy(weight[hit]),
-        (len(angles) * width, depth * width),
-        check_invariants=True,
-    ).coalesce()
+    places = torch.from_numpy(np.stack([tilt * width + pixel[hit], voxel]))
+    with torch.sparse.check_sparse_tensor_invariants():  # given only check_invariants=True, torch 2.11 still warns
+        rays = torch.sparse_coo_tensor(places, torch.from_numpy(weight[hit]), (len(angles) * width, depth * width))
+    return rays.coalesce()
 
 
 def project(rays: Tensor, volume: Tensor) -> Tensor:
