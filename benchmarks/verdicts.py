@@ -1,11 +1,17 @@
-"""Each guide's verdict against the published posteriors: `PYROMETER_DATA=... python -m benchmarks.verdicts`."""
+"""Each guide's verdict against the published posteriors.
+
+PYROMETER_DATA=... python -m benchmarks.verdicts [--write]
+"""
 
 import os
+import sys
+from pathlib import Path
 
 import pandas as pd
 
 import pyrometer as pmr
 from benchmarks import reference_models as published
+from benchmarks.markdown import markdown, write_into
 from pyrometer.guides import GUIDES
 
 SEEDS = range(3)
@@ -31,8 +37,11 @@ def main():
     cells = table.groupby(["model", "method"], sort=False).apply(
         lambda runs: f"{runs.ok.sum()}/{len(runs)}: {runs.mean_error.max():.2f}, {runs.sd_error.max():.0%}"
     )
-    print("fits that are ok: worst error of a mean in sds, worst error of an sd")
-    print(cells.unstack(sort=False).to_csv(sep="|"))
+    cells = cells.unstack(sort=False).fillna("")
+    made = markdown(["", *(f"`{name}`" for name in cells)], [[name, *row] for name, row in cells.iterrows()])
+    print(made)
+    if "--write" in sys.argv:
+        write_into(Path(__file__).parents[1] / "docs" / "verdicts.md", {"verdicts": made})
     guides = table[table.method.isin(GUIDES)]
     for kind in ("close", "wrong"):
         print(
