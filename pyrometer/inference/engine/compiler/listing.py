@@ -45,7 +45,7 @@ class Listing(NamedTuple):
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Listing":
-        return cls(**fields)._replace(constants=torch.tensor(fields["constants"]).view(torch.float64))
+        return cls(**fields)._replace(constants=torch.tensor(fields["constants"], device="cpu").view(torch.float64))
 
 
 def listed(graph: Graph, chains: int) -> Listing:
