@@ -146,6 +146,14 @@ def test_python_branches_on_a_latent_step_down_to_plain_pyro(model):
     assert "reads a latent's value in Python" in fit.reason
 
 
+def test_a_plain_model_is_not_run_for_chains_that_have_stopped():
+    def model():
+        int(pyro.sample("mu", dist.Normal(0.0, 1.0)).item())  # raises on the NaN that marks a stopped chain
+
+    fit = pmr.fit(pmr.Problem(model), pmr.NUTS(draws=250, warmup=60))
+    zoo.Known(fit.problem, {"mu": (0, 1)}).assert_matched_by(fit)
+
+
 @pytest.mark.parametrize("engine", ["traced", "pyro"])
 def test_the_other_engines_agree(engine):
     known = zoo.mild_regression()

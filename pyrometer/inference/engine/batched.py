@@ -107,6 +107,8 @@ class Batched:
     def _plain(self, flats: Sequence[Tensor], chains: int) -> Tensor:
         """A chain whose first argument starts with NaN is idle, and gets NaNs for no work."""
         idle = flats[0][0].isnan().tolist() if flats[0].ndim == 2 and len(flats[0]) else [False] * chains
+        if all(idle) and self._program:  # on the first call, they must run for the result's shape to be known
+            return flats[0].new_full((self._gives.size, chains), torch.nan)
         results = {c: self._flat(*_of_chain(flats, c)) for c in range(chains) if not idle[c] or all(idle)}
         blank = torch.full_like(next(iter(results.values())), torch.nan)
         return torch.stack([results.get(chain, blank) for chain in range(chains)], 1)

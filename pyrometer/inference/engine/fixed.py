@@ -69,5 +69,8 @@ class Fixed(Batched):
 def _edition() -> str:
     """Which source this is. Empty if it has changed on the disk since this process read it."""
     folder = Path(__file__).parents[1]
-    changed = max((max(each.st_mtime, each.st_ctime) for each in map(Path.stat, folder.rglob("*.py"))), default=None)
-    return f"{folder} {changed}" if changed and changed < _IMPORTED else ""
+    try:
+        changed = max(max(each.st_mtime, each.st_ctime) for each in map(Path.stat, folder.rglob("*.py")))
+    except (OSError, ValueError):  # an editor's lock is a link to nowhere, and a bundled install has no source
+        return ""
+    return f"{folder} {changed}" if changed < _IMPORTED else ""

@@ -1,11 +1,19 @@
 """Replayed runs of calls, and functions that are read back from the disk."""
 
+from collections import Counter
+
+import pyro
+import pyro.distributions as dist
 import pytest
 import torch
 
 import pyrometer as pmr
+from pyrometer.inference import lbfgs, sgld
 from pyrometer.inference.engine import Batched, Bundle, Fixed, Routine, fixed, routine
 from pyrometer.inference.engine.compiler import listing
+from pyrometer.inference.metric import DENSE_UP_TO
+from pyrometer.inference.metropolis import Walk
+from pyrometer.inference.trajectory import begin, drift, kick, merge
 from tests import zoo
 
 
@@ -62,3 +70,40 @@ def test_a_fixed_function_is_traced_once_for_each_shape_and_edition(tmp_path, mo
 def test_source_that_changed_after_it_was_imported_is_no_edition(monkeypatch):
     monkeypatch.setattr(fixed, "_IMPORTED", 0)
     assert not fixed._edition.__wrapped__()
+
+
+def test_source_that_cannot_be_read_is_no_edition(tmp_path, monkeypatch):
+    monkeypatch.setattr(fixed, "__file__", str(tmp_path / "engine" / "fixed.py"))
+    assert not fixed._edition.__wrapped__()
+    (tmp_path / ".#nuts.py").symlink_to("nowhere")
+    assert not fixed._edition.__wrapped__()
+
+
+@pytest.mark.parametrize("size", [5, DENSE_UP_TO + 1], ids=["dense", "low rank"])
+@pytest.mark.parametrize(
+    ("method", "steps"),
+    [
+        (pmr.NUTS, {begin, drift, kick, merge}),
+        (pmr.Metropolis, {Walk._propose, Walk._decide}),
+        (pmr.SGLD, {sgld._advance, lbfgs._advance}),
+    ],
+    ids=["nuts", "metropolis", "sgld"],
+)
+def test_compiled_steps_give_what_their_python_gives(method, steps, size, monkeypatch):
+    """A `Batched` stays compiled only if they do. By the fourth call the chains differ, and L-BFGS has a memory."""
+    calls, tiers, call = Counter(), {}, Fixed.__call__
+
+    def comparing(step, *args):
+        calls[step.fn] += 1
+        if calls[step.fn] == 4:
+            again = Batched(step.fn)
+            again(*args)
+            tiers[step.fn] = again.tier
+        return call(step, *args)
+
+    monkeypatch.setattr(Fixed, "__call__", comparing)
+    monkeypatch.setattr(routine, "_LIGHT", 0)
+    prior = dist.Gumbel(0.0, torch.linspace(0.1, 3, size)).to_event(1)
+    pmr.fit(pmr.Problem(lambda: pyro.sample("x", prior)), method(draws=20, warmup=20))
+    assert steps <= tiers.keys()
+    assert set(tiers.values()) == {"compiled"}
