@@ -36,7 +36,9 @@ _SHORT_BUDGET = 4e11  # operations: under a minute on two cores
 _SHORT_GRADIENTS = 40_000  # what the short run takes on a kind posterior
 _CLEAR = 2 / 3  # of the tolerance; a guide that passes by less is held to a longer run,
 _LONGER = 16_000  # of this many draws,
-_LONGER_UP_TO, _LONGER_SHARE = 100, 0.01  # if the short one had at most these scalars, and took this of its budget
+_LONGER_LATENTS, _LONGER_SCALARS = 100, 1000  # unless the model has more than these, deterministic sites included,
+_LONGER_SHARE = 0.01  # or the short run took more than this of its budget
+_HEAVY = 1.0  # the `sd_noise` of a kurtosis of 5
 _WEIGHING_BUDGET = 2e10
 _CHECKED_UP_TO = 5000  # latents
 _CLOSE = 0.05  # reweighting understates an error, so it grants `ok` only within this
@@ -185,8 +187,7 @@ def _against_short_run(
         _SHORT, target, starts, metric_of(frame), _SHORT_BUDGET, draws=2000 // count if count > 4 else 200
     )
     own = identified(problem, posterior.draws())
-    source = "a short NUTS run"
-    for run in (_SHORT, replace(_SHORT, draws=_LONGER // count)):
+    for source, run in [("a short NUTS run", _SHORT), ("a long NUTS run", replace(_SHORT, draws=_LONGER // count))]:
         reference = run.draw(chains, problem, target.context)
         if not reference.diagnostics.ok:
             failure = reference.diagnostics.problems[0]
@@ -195,7 +196,10 @@ def _against_short_run(
         ess = reference.diagnostics.figures["ess_bulk"] if run is _SHORT else np.inf
         found = review_agreement(table, source, method.tolerance, ess, method.name)
         # A short run sees little of a heavy tail, which flatters a narrow guide. So a longer one settles a close call.
-        clear = not found.ok or review_agreement(table, source, _CLEAR * method.tolerance, np.inf).ok
-        if clear or len(table) > _LONGER_UP_TO or chains.exhausted(_LONGER_SHARE):
+        if not found.ok or review_agreement(table, source, _CLEAR * method.tolerance, np.inf).ok:
+            return found
+        if target.size > _LONGER_LATENTS or len(table) > _LONGER_SCALARS or chains.exhausted(_LONGER_SHARE):
             break
-    return found
+    # Unsettled, a heavy tail gets no allowance for the run's noise, which far more often understates it than not.
+    table.loc[(table.sd_noise > _HEAVY) & (table.sd_ratio < 1), "sd_noise"] = 0.0
+    return review_agreement(table, source, method.tolerance, ess, method.name)

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import pyrometer as pmr
+from pyrometer.inference import verdict
 from tests import zoo
 
 
@@ -73,5 +74,12 @@ def test_compare_keeps_a_guides_own_tolerance():
 
 def test_a_heavy_tail_that_a_short_run_misses_is_seldom_an_excuse():
     """The guide has 0.72 of the true sd. Even 16,000 draws of so heavy a tail understate it now and then."""
-    problem = pmr.Problem(lambda: pyro.sample("mu", dist.StudentT(3.0)))
+    problem = pmr.Problem(lambda: pyro.deterministic("copies", pyro.sample("mu", dist.StudentT(3.0)).expand(101)))
     assert sum(pmr.fit(problem, "full_rank", seed=seed).diagnostics.ok for seed in range(24)) <= 4
+
+
+def test_a_heavy_tail_gets_no_allowance_where_a_longer_run_is_left_out(monkeypatch):
+    """With the allowance, half of the seeds pass."""
+    monkeypatch.setattr(verdict, "_LONGER_LATENTS", 0)
+    problem = pmr.Problem(lambda: pyro.sample("mu", dist.StudentT(3.0)))
+    assert sum(pmr.fit(problem, "full_rank", seed=seed).diagnostics.ok for seed in range(40)) <= 14
