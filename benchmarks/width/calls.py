@@ -125,6 +125,12 @@ def many_columns():
     return _answers(fit, {"one row of house_prices, 300 columns": _one_row(table)})
 
 
+def many_categories():
+    table = inputs.worded_sales(0, 2000, words=100)
+    fit = pmr.fit(pmr.scenario("house_prices", table), "online")
+    return _answers(fit, {"one row of house_prices, 100 more columns of categories": _one_row(table)})
+
+
 def _one_row(table):
     row = table[:1].copy()
     return lambda fit: fit.predict(row)

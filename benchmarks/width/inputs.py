@@ -32,6 +32,12 @@ def wide_sales(seed, rows, idle=55):
     return sales(seed, rows).join(numbers).assign(agent=random.choice(agents, rows))
 
 
+def worded_sales(seed, rows, words):
+    """With `words` idle columns of five categories each."""
+    grades = np.random.default_rng(seed).choice(["poor", "fair", "good", "fine", "new"], (rows, words))
+    return sales(seed, rows).join(pd.DataFrame(grades).add_prefix("grade "))
+
+
 def clicks(seed, rows):
     return ctr.simulate(seed, rows, 50)
 

@@ -91,6 +91,6 @@ PARTS = {
     "scenarios": (_scenario, list(cases.SCENARIOS)),
     "methods": (_method, list(cases.METHODS)),
     "commands": (_commands, list(cases.COMMANDS)),
-    "answers": (_fresh, ["top_ten", "many_genes", "many_columns"]),
+    "answers": (_fresh, ["top_ten", "many_genes", "many_columns", "many_categories"]),
     "leak": (_fresh, ["fifty_fits"]),
 }
