@@ -22,7 +22,7 @@ def _markdown(table, ratios=()):
 
 
 def nuts_table(rows):
-    rows = rows[rows.stage == "warm"].reindex(columns=["model", "system", "variant", "rate", "fault", "rate_at_most"])
+    rows = rows.reindex(columns=["model", "system", "variant", "rate", "fault", "rate_at_most"])
     rates = rows.pivot_table("rate", "model", ["system", "variant"], "median")
     faults = rows.dropna(subset="fault").groupby(["model", "system", "variant"]).fault.first()
     names = {("pyrometer", "default"): "pyrometer", **{p: " ".join(p) for p in PEERS}, ("pyro", "jit"): "Pyro"}
@@ -38,10 +38,11 @@ def nuts_table(rows):
 
 
 def seconds_table(rows, imports):
-    rows = rows[rows.variant.isin(["default", "diagonal"])]
-    times = rows.groupby(["stage", "system", "model"]).seconds.median().unstack("stage").dropna()
-    table = np.exp(np.log(times).groupby("system").mean()).reindex(columns=["warm", "cold"])
-    table["whole process, warm"] = table.warm + imports.groupby("system").seconds.median()
+    rows = rows[(rows.race != "nuts") | rows.variant.isin(["default", "diagonal"])]
+    times = rows.groupby(["stage", "race", "system", "model"]).seconds.median().unstack("stage").dropna()
+    table = np.exp(np.log(times).groupby(["race", "system"]).mean()).reindex(columns=["warm", "cold"])
+    table["whole process, warm"] = table.warm.add(imports.groupby("system").seconds.median(), level="system")
+    table.index = [f"`{race}`, {system}" for race, system in table.index]
     return _markdown(table.rename(columns={"warm": "warm cache", "cold": "cold cache"}))
 
 
@@ -59,10 +60,9 @@ def vi_table(rows):
 
 def tables(rows):
     """Markdown by name, for whichever races have rows."""
-    races = dict(list(pd.DataFrame(rows).groupby("race")))
-    made = {family: vi_table(races[family]) for family in ("normal", "full_rank") if family in races}
-    if "nuts" in races and (races["nuts"].stage == "warm").any():
-        made["nuts"] = nuts_table(races["nuts"])
-        if (races["nuts"].stage == "cold").any():
-            made["seconds"] = seconds_table(races["nuts"], races["imports"])
+    rows = pd.DataFrame(rows)
+    warm = dict(list(rows[rows.stage == "warm"].groupby("race")))
+    made = {race: (nuts_table if race == "nuts" else vi_table)(its_rows) for race, its_rows in warm.items()}
+    if warm and (rows.stage == "cold").any():
+        made["seconds"] = seconds_table(rows, rows[rows.race == "imports"])
     return made

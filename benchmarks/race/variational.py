@@ -1,6 +1,8 @@
 """The VI race: seconds until the ELBO is near the best that the family reaches."""
 
+import tempfile
 from itertools import islice
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -40,15 +42,18 @@ def race(name, settings):
     problem = cases.problem(name)
     given = {"pyrometer": problem, "numpyro": cases.arrays(name, problem), "pyro": problem}
     score, cap = Evaluator(problem), settings.vi_cap
-    for family in FAMILIES:
+    stage, seeds, pyro = ("cold", 1, False) if settings.cold else ("warm", settings.seeds, settings.pyro)
+    primed = [("pyrometer", None), *(("numpyro", rate) for rate in RATES if settings.warm_up)]
+    for family in FAMILIES[:1] if settings.cold else FAMILIES:
 
         def run(system, rate, seed, cap, family=family):
-            return heat(settings.cache, system, "vi", (name, given[system], family, rate, seed), cap)
+            cache = Path(tempfile.mkdtemp(dir=settings.cache)) if settings.cold else settings.cache
+            return heat(cache, system, "vi", (name, given[system], family, rate, seed), cap)
 
-        for system, rate in [("pyrometer", None), *(("numpyro", rate) for rate in RATES if settings.warm_up)]:
+        for system, rate in [] if settings.cold else primed:
             list(islice(run(system, rate, 0, 600), 1 if rate else None))
-        for system, rate, seed, row in _family(run, score, cap, settings.seeds, settings.pyro and name != "garch"):
-            label = {"race": family, "model": name, "stage": "warm", "system": system, "variant": str(rate)}
+        for system, rate, seed, row in _family(run, score, cap, seeds, pyro and name != "garch"):
+            label = {"race": family, "model": name, "stage": stage, "system": system, "variant": str(rate)}
             yield label | {"seed": seed, "capped": row["seconds"] >= cap, **row}
 
 
