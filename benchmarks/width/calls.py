@@ -2,7 +2,6 @@
 
 import gc
 import resource
-import timeit
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -39,15 +38,16 @@ def _timed(work):
 
 
 def _seconds(work):
-    """One call's, or the median of as many as there is time for."""
+    """The median of three calls, or of as many as there is time for. One reading can be off by a third."""
     first = _timed(work)[1]
-    return float(np.median([first, *timeit.repeat(work, number=1, repeat=int(min(_REPEATED_FOR / first, 50)))]))
+    more = int(np.clip(_REPEATED_FOR / first, 2, 50))
+    return float(np.median([first, *(_timed(work)[1] for _ in range(more))]))
 
 
 def _answer_seconds(work):
     """The median of 50 calls, after one that fills the caches."""
     work()
-    return float(np.median(timeit.repeat(work, number=1, repeat=50)))
+    return float(np.median([_timed(work)[1] for _ in range(50)]))
 
 
 def _memory(baseline):
