@@ -51,7 +51,8 @@ def main():
         for system in heats.SYSTEMS[:3]:
             record({"race": "imports", "system": system, "seconds": heats.import_seconds(system)})
         for name in (name for name in settings.models if cases.reference(name) is not None):
-            again = ["--cold", "--races", *RACES, "--folder", str(folder), "--models", name]
+            again = ["--cold", "--seeds", "1", "--no-warm-up", "--no-pyro", "--races", *RACES]
+            again += ["--folder", str(folder), "--models", name]
             subprocess.run([sys.executable, "-m", __package__, *again], check=True)
     if not settings.cold:
         made = tables.tables([json.loads(line) for line in log.read_text().splitlines()])

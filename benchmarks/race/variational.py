@@ -42,17 +42,16 @@ def race(name, settings):
     problem = cases.problem(name)
     given = {"pyrometer": problem, "numpyro": cases.arrays(name, problem), "pyro": problem}
     score, cap = Evaluator(problem), settings.vi_cap
-    stage, seeds, pyro = ("cold", 1, False) if settings.cold else ("warm", settings.seeds, settings.pyro)
-    primed = [("pyrometer", None), *(("numpyro", rate) for rate in RATES if settings.warm_up)]
-    for family in FAMILIES[:1] if settings.cold else FAMILIES:
+    stage, families = ("cold", FAMILIES[:1]) if settings.cold else ("warm", FAMILIES)
+    for family in families:
 
         def run(system, rate, seed, cap, family=family):
             cache = Path(tempfile.mkdtemp(dir=settings.cache)) if settings.cold else settings.cache
             return heat(cache, system, "vi", (name, given[system], family, rate, seed), cap)
 
-        for system, rate in [] if settings.cold else primed:
+        for system, rate in [("pyrometer", None), *(("numpyro", rate) for rate in RATES if settings.warm_up)]:
             list(islice(run(system, rate, 0, 600), 1 if rate else None))
-        for system, rate, seed, row in _family(run, score, cap, seeds, pyro and name != "garch"):
+        for system, rate, seed, row in _family(run, score, cap, settings.seeds, settings.pyro and name != "garch"):
             label = {"race": family, "model": name, "stage": stage, "system": system, "variant": str(rate)}
             yield label | {"seed": seed, "capped": row["seconds"] >= cap, **row}
 
