@@ -10,6 +10,7 @@ from types import NoneType, UnionType
 from typing import Any, Literal, NoReturn, Union, get_args, get_origin, get_type_hints
 
 import pyrometer as pmr
+from pyrometer.data.inputs import inputs_protected, note_input, require_not_input
 from pyrometer.errors import InputError, unknown
 from pyrometer.models import SCENARIOS, scenario_class
 
@@ -32,7 +33,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if words[0] not in _COMMANDS:
             raise unknown("command", words[0], _COMMANDS)
         command = _COMMANDS[words[0]]
-        command(_Parser(prog=f"pyrometer {words[0]}", description=command.__doc__, allow_abbrev=False), words[1:])
+        with inputs_protected():
+            command(_Parser(prog=f"pyrometer {words[0]}", description=command.__doc__, allow_abbrev=False), words[1:])
     except InputError as error:
         print(f"pyrometer: error: {error}", file=sys.stderr)
         return 2
@@ -61,7 +63,7 @@ def _compare(parser: _Parser, words: list[str]) -> None:
     parser.add_argument("--report", metavar="PAGE.html", help="also write the report")
     parser.add_argument("--workers", type=int, default=1, help="processes to spread the methods over")
     args, problem, settings = _problem(parser, words, output="report")
-    test = args.test if Path(args.test).exists() else _number(args.test)
+    test = args.test if os.path.exists(os.path.expanduser(args.test)) else _number(args.test)
     comparison = pmr.compare(problem, args.methods, test=test, workers=args.workers, **settings)
     print(comparison)
     if args.report:
@@ -105,6 +107,7 @@ def _export(parser: _Parser, words: list[str]) -> None:
     parser.add_argument("data", nargs="?", help="for segmentation, the images")
     parser.add_argument("--out", metavar="FOLDER", required=True)
     args = parser.parse_intermixed_args(words)
+    note_input(args.fit)
     print(*pmr.load(args.fit).export(args.out, args.data), sep="\n")
 
 
@@ -122,6 +125,7 @@ def _problem(parser: _Parser, words: list[str], output: str) -> tuple[argparse.N
     _check_output(getattr(args, output), *inputs)
     given = {option: finish(getattr(args, option)) for option, finish in options.items() if hasattr(args, option)}
     problem = pmr.scenario(args.scenario, args.data, seed=args.seed, **given)
+    _check_output(getattr(args, output))  # against what the scenario found for itself, such as a folder's files
     return args, problem, {"seed": args.seed, "device": args.device, "engine": args.engine}
 
 
@@ -181,8 +185,9 @@ def _check_output(output: str | None, *inputs: str | None) -> None:
         raise InputError(
             f"Cannot write {output}: {'it is a folder' if path.is_dir() else 'its folder does not exist'}."
         )
-    if path.exists() and any(each and Path(each).exists() and path.samefile(each) for each in inputs):
-        raise InputError(f"{output} is one of the inputs, and would be overwritten. Choose another name.")
+    for each in inputs:
+        note_input(each)
+    require_not_input(output)
 
 
 _COMMANDS = {"list": _list, "compare": _compare, "fit": _fit, "predict": _predict, "export": _export}

@@ -6,6 +6,7 @@ import pytest
 
 import pyrometer as pmr
 from pyrometer.cli import main
+from pyrometer.data.tilts import write_mrc
 from pyrometer.models import SCENARIOS
 
 
@@ -79,3 +80,35 @@ def test_an_error_is_one_message_and_a_failing_exit(words, message, sales, capsy
     assert not printed.out
     assert printed.err.count("\n") == 1
     assert message in printed.err
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "predict houses.fit ~/sales.csv --out ~/sales.csv",
+        "predict houses.fit ~/sales.csv --out sales.csv",
+        "predict houses.fit sales.csv --out link.csv",
+        "predict ~/houses.fit sales.csv --out houses.fit",
+        "fit house_prices ~/sales.csv --target price --out sales.csv",
+        "compare house_prices --test ~/sales.csv --report sales.csv",
+    ],
+)
+def test_an_input_is_not_overwritten_under_another_of_its_names(words, sales, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "link.csv").symlink_to(sales)
+    (tmp_path / "houses.fit").write_text("a fit")
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    assert main(words.split()) == 2
+    assert "overwritten" in capsys.readouterr().err
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_a_file_that_the_scenario_found_for_itself_is_not_overwritten(tmp_path, capsys):
+    series = pmr.scenario("tomography").data
+    write_mrc(tmp_path / "tilts.mrc", series.images, 1.0)
+    angles, text = tmp_path / "tilts.tlt", "\n".join(map(str, series.angles))
+    angles.write_text(text)
+    assert main(["fit", "tomography", str(tmp_path / "tilts.mrc"), "--out", str(angles)]) == 2
+    assert "overwritten" in capsys.readouterr().err
+    assert angles.read_text() == text

@@ -13,6 +13,7 @@ from tempfile import TemporaryDirectory
 
 import pyarrow as pa
 
+from pyrometer.data.inputs import note_input, require_not_input
 from pyrometer.errors import InputError
 
 PathLike = str | os.PathLike[str]
@@ -31,6 +32,7 @@ _DAMAGED = (
 @contextmanager
 def reading(what: object) -> Iterator[None]:
     """Turn the errors of a damaged or absent file into one that names it."""
+    note_input(what)
     try:
         yield
     except (InputError, *_DAMAGED) as error:
@@ -40,6 +42,7 @@ def reading(what: object) -> Iterator[None]:
 @contextmanager
 def atomic(path: PathLike) -> Iterator[Path]:
     """A temporary path with the same file name, which replaces `path` if the block finishes."""
+    require_not_input(path)
     target = Path(path).expanduser()
     try:
         if target.is_char_device() or target.is_fifo():  # such as /dev/stdout, which cannot be replaced

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
+from pyrometer.data.inputs import note_input
 from pyrometer.errors import InputError
 
 MOST_PIXELS, MOST_PIXELS_IN_ALL = 50_000_000, 300_000_000
@@ -75,6 +76,7 @@ def _listed(folder: Path) -> dict[str, Path]:
 
 
 def _read(path: Path, is_mask: bool = False) -> np.ndarray:
+    note_input(path)
     try:
         with Image.open(path) as file:
             if file.width * file.height > MOST_PIXELS:

@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 
 from pyrometer.data.files import PathLike
+from pyrometer.data.inputs import inputs_protected
 from pyrometer.diagnostics.convergence import labels, mixing, monte_carlo_error
 from pyrometer.diagnostics.findings import Diagnostics
 from pyrometer.errors import InputError, Unsupported, unknown
@@ -118,7 +119,8 @@ class Fit:
     def export(self, folder: PathLike, table: Any = None) -> list[Path]:
         """Write the scenario's results in its field's own format, such as MRC volumes. Returns the files."""
         scenario = self._scenario("export")
-        return scenario.export(self.posterior, None if table is None else scenario.read(table), Path(folder))
+        with inputs_protected():
+            return scenario.export(self.posterior, None if table is None else scenario.read(table), Path(folder))
 
     def _scenario(self, verb: str) -> Scenario:
         if self.scenario is None:
