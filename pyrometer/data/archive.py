@@ -12,7 +12,7 @@ from pyrometer.data.files import PathLike, atomic
 from pyrometer.data.records import pack, unpack
 from pyrometer.errors import InputError
 
-FORMAT = 1
+FORMAT = 2
 
 
 def write_archive(path: PathLike, kind: str, tree: Any, needs: str | None = None) -> None:

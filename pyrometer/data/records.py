@@ -43,6 +43,8 @@ def fields_of(record: Any) -> dict[str, Any]:
 def pack(value: Any, arrays: list[np.ndarray]) -> Any:
     """`value` as JSON, with its numeric arrays appended to `arrays`. Functions and modules become None."""
     match value:
+        case _ if is_stored(value):
+            return {"record": _TAGS[type(value)], "fields": pack(fields_of(value), arrays)}
         case np.generic() if value.dtype.kind in "biuf":
             return value.item()
         case None | bool() | int() | float() | str():
@@ -60,8 +62,6 @@ def pack(value: Any, arrays: list[np.ndarray]) -> Any:
             return [pack(item, arrays) for item in value]
         case tuple():
             return {"tuple": [pack(item, arrays) for item in value]}
-        case _ if is_stored(value):
-            return {"record": _TAGS[type(value)], "fields": pack(fields_of(value), arrays)}
         case Mapping():
             return {"dict": [[pack(key, arrays), pack(item, arrays)] for key, item in value.items()]}
         case torch.distributions.Distribution():

@@ -10,6 +10,7 @@ from pyrometer.diagnostics.findings import Diagnostics, check
 
 Sites = Mapping[str, np.ndarray]
 TOLERANCE = 0.15  # of means, in sds, and of sds, unless a method sets its own
+DISAGREEMENTS = ("means_off", "sds_too_small", "sds_too_large", "shape_off", "probabilities_off")
 _LEVELS = (np.arange(50) + 0.5) / 50
 _MOST_VARIATION = 0.08  # mean total variation over a discrete site
 _ADVICE = {
@@ -77,13 +78,14 @@ def review_agreement(table: pd.DataFrame, source: str, tolerance: float, ess: fl
     """Hold `method`'s `agreement` table to `tolerance`, plus a bounded allowance for the reference's own noise."""
     advice = _ADVICE.get(method, "Try flow, mixture or nuts.")
     if table.empty:
-        return check(False, f"It shares no quantity with {source}, so it could not be checked.")
+        return check(False, "nothing_shared", f"It shares no quantity with {source}, so it could not be checked.")
     discrete = table.discrete.astype(bool)
     variation = table[discrete].groupby("site").distance.mean()
     found = Diagnostics()
     if len(variation):
         found += check(
             variation.max() <= _MOST_VARIATION,
+            "probabilities_off",
             f"The probabilities of {variation.idxmax()} are off by {variation.max():.2f} in total variation, against "
             f"{source}. Use nuts or gibbs.",
         )
@@ -98,20 +100,24 @@ def review_agreement(table: pd.DataFrame, source: str, tolerance: float, ess: fl
     narrow, wide = table.sd_ratio.idxmin(), excess.idxmax()
     found += check(
         table.mean_error.max() <= shift,
+        "means_off",
         f"Its means are off: {table.mean_error.idxmax()} by {table.mean_error.max():.2f} sd, against {source}. "
         + advice,
     )
     found += check(
         excess.min() >= -1,
+        "sds_too_small",
         f"Its sds are too small: {(excess < -1).sum()} of {len(table)} are too narrow, and {narrow} "
         f"has {table.sd_ratio.min():.2f} of its sd under {source}. {advice}",
     )
     found += check(
         excess.max() <= 1,
+        "sds_too_large",
         f"Its sds are too large: {wide} has {table.sd_ratio[wide]:.2f} times its sd under {source}. {advice}",
     )
     return found + check(
         not found.ok or table.distance.max() <= shift + tolerance / 3,
+        "shape_off",
         f"Its moments agree with {source}, but the shape of {table.distance.idxmax()} does not (Wasserstein distance "
         f"{table.distance.max():.2f} sd). {advice}",
     )

@@ -85,7 +85,9 @@ def review_mixing(table: pd.DataFrame, ess: float, r_hat: float = R_HAT_LIMIT) -
     """Hold the worst scalar in a `mixing` table to the limits."""
     table = table.dropna(how="all")
     if table.empty:
-        return check(False, "Mixing could not be checked: the chains are too short, or never moved.")
+        return check(
+            False, "mixing_unchecked", "Mixing could not be checked: the chains are too short, or never moved."
+        )
     r_hats, sizes = table.r_hat.fillna(np.inf), table[["ess_bulk", "ess_tail"]].fillna(0)
     least = sizes.min(axis=1)
     figures = {"r_hat": r_hats.max(), "ess_bulk": sizes.ess_bulk.min(), "ess_tail": sizes.ess_tail.min()}
@@ -93,11 +95,13 @@ def review_mixing(table: pd.DataFrame, ess: float, r_hat: float = R_HAT_LIMIT) -
         Diagnostics(figures={name: float(value) for name, value in figures.items()})
         + check(
             r_hats.max() <= r_hat,
+            "r_hat",
             f"The chains disagree on {r_hats.idxmax()} (R-hat {r_hats.max():.3f}, limit {r_hat}). "
             "Take more draws; if that does not help, the posterior has separate modes or is not identified.",
         )
         + check(
             least.min() >= ess,
+            "ess",
             f"{least.idxmin()} has only {least.min():.0f} effective draws, short of {ess:.0f}. Take more draws.",
         )
     )

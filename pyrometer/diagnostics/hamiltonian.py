@@ -14,6 +14,7 @@ def review_energy(diverging: np.ndarray, energy: np.ndarray | None) -> Diagnosti
     count = int(diverging.sum())
     found = Diagnostics(figures={"divergences": count}) + check(
         diverging.mean() <= MOST_DIVERGENT,
+        "divergences",
         f"{count} of {diverging.size} trajectories diverged, so part of the posterior may be missed. "
         "Tighten the priors on scales, reparameterise, or raise target_accept.",
     )
@@ -26,6 +27,7 @@ def review_energy(diverging: np.ndarray, energy: np.ndarray | None) -> Diagnosti
         + Diagnostics(figures={"e_bfmi": float(bfmi.min())})
         + check(
             bfmi.mean() >= _LEAST_BFMI,
+            "e_bfmi",
             f"E-BFMI is {bfmi.mean():.2f}, under {_LEAST_BFMI}: the chains are slow to reach the posterior's "
             "tails. Give heavy-tailed priors lighter tails, or reparameterise.",
         )

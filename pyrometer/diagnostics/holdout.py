@@ -21,6 +21,7 @@ def review_calibration(pit: np.ndarray) -> Diagnostics:
     calibrated = gap <= _MISCALIBRATED + 1.6 / len(pit) ** 0.5 and inside >= 0.82 - 1 / len(pit) ** 0.5
     return Diagnostics(figures={"pit_gap": gap}, traces={"pit": pit[:: 1 + len(pit) // 5000]}) + check(
         calibrated,
+        "miscalibrated",
         f"Held-out predictions are miscalibrated: 90% intervals hold {inside:.0%} of rows, and predicted quantiles are "
         f"off by up to {gap:.2f}. If nuts shows the same, change the model's likelihood or terms.",
     )
@@ -35,6 +36,7 @@ def review_against_baseline(scores: pd.Series, baseline: pd.Series, name: str, r
     loss = other - own if metric in HIGHER_IS_BETTER else own - other
     return check(
         not loss > (_WORSE + 1 / rows**0.5) * abs(other),
+        "worse_than_baseline",
         f"It predicts worse than {name}: {metric} {own:.4g} against {other:.4g}. Check that it has converged, and that "
         "the priors suit the data's scale.",
     )

@@ -44,6 +44,7 @@ class Laplace(Guide):
         self.log_det = self.frame.log_det() - curvatures.log().sum() / 2
         return check(
             curved.all(),
+            "singular_hessian",
             f"The Hessian is singular in {int((~curved).sum())} directions, where the spread shown is arbitrary. "
             "Give those latents proper priors, or use nuts.",
         )

@@ -32,4 +32,8 @@ class MAP(Guide):
         return self.space.constrain(self.frame(self.shift)).values, self.shift.new_zeros(())
 
     def finish(self) -> Diagnostics:
-        return check(False, "map is one point, with no uncertainty. For intervals use laplace, full_rank or nuts.")
+        return check(
+            False,
+            "point_estimate",
+            "map is one point, with no uncertainty. For intervals use laplace, full_rank or nuts.",
+        )

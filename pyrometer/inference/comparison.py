@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import pandas as pd
 
-from pyrometer.diagnostics.agreement import TOLERANCE, agreement, review_agreement
+from pyrometer.diagnostics.agreement import DISAGREEMENTS, TOLERANCE, agreement, review_agreement
 from pyrometer.diagnostics.findings import Diagnostics, check
 from pyrometer.diagnostics.holdout import review_against_baseline, review_calibration
 from pyrometer.errors import InputError, Unsupported
@@ -162,6 +162,7 @@ def _on_equal_terms(fits: dict[str, Fit], problem: Problem, context: Context) ->
         names = sorted(space_of(problem, context).found.params)
     held = check(
         not names,
+        "params_held",
         f"It held {', '.join(names[:5])} at the initial values, which the guides learned. "
         "To sample them, give them priors.",
     )
@@ -184,12 +185,8 @@ def _reviewed(
         ess = reference.diagnostics.figures.get("ess_bulk", 4000)
         tolerance = getattr(fit.method, "tolerance", TOLERANCE)
         measured = review_agreement(table, reference.method.name, tolerance, ess, fit.method.name)
-        # A full run says what a short one said, more exactly, and it settles what could not be checked.
-        settled = ("a short NUTS run", "could not be checked")
-        found = (
-            replace(found, problems=tuple(each for each in found.problems if not any(s in each for s in settled)))
-            + measured
-        )
+        # A full run says what a guide's short one said, more exactly, and it settles what could not be checked.
+        found = found.without(*DISAGREEMENTS, "unchecked") + measured
     found += trial.calibration
     if baseline and trial.scores is not None:
         found += review_against_baseline(trial.scores, baseline.scores, baseline.name, len(test))

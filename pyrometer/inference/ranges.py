@@ -9,7 +9,7 @@ import torch
 from pyro import poutine
 from torch import Tensor
 
-from pyrometer.diagnostics.findings import Diagnostics
+from pyrometer.diagnostics.findings import Diagnostics, Finding
 from pyrometer.guides.joint import Site, sample_sites
 from pyrometer.guides.plates import rows
 from pyrometer.guides.supports import innermost, support_of, unwrapped
@@ -34,7 +34,7 @@ def review_ranges(problem: Problem, draws: Sites, params: Sites) -> Diagnostics:
         with suppress(RuntimeError):  # such as a Cholesky factor that the fit found in float64, and float32 cannot
             sites += in_either_dtype(problem, sites_at, values)[0]
     faults = [fault for site in sites for fault in (*_out_of_range(site), *_at_the_edge(site, draws))]
-    return Diagnostics(problems=tuple(faults[:1]))
+    return Diagnostics(problems=tuple(Finding(fault, "out_of_range") for fault in faults[:1]))
 
 
 def _out_of_range(site: Site) -> Iterator[str]:

@@ -112,7 +112,7 @@ class Sampler(ABC):
             if mixed.ok or last:
                 break
             goal = min(most, int(goal * self._growth(mixed, ess)) + 1)
-        stopped = check(finished, f"Interrupted after {len(records)} draws a chain, which are kept.")
+        stopped = check(finished, "interrupted", f"Interrupted after {len(records)} draws a chain, which are kept.")
         diagnostics = stopped + mixed + chains.review(kept)
         return Outcome(chains.posterior(sites), diagnostics, chains.tier, chains.reason)
 

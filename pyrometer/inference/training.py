@@ -85,7 +85,7 @@ def train(method: SVI, objective: Objective, searched: bool) -> tuple[Tensor, Di
         },
         traces={"elbo": np.array(ascent.history)},
     )
-    stopped = check(finished, f"Interrupted after {len(ascent.history)} steps.")
+    stopped = check(finished, "interrupted", f"Interrupted after {len(ascent.history)} steps.")
     return vector, found + stopped + (_review(ascent) if best is None else Diagnostics())
 
 
@@ -168,7 +168,11 @@ def _resumed(method: SVI, fingerprint: float, objective: Objective) -> Ascent | 
 
 def _review(ascent: Ascent) -> Diagnostics:
     if len(ascent.levels) < 2:
-        return check(False, "Too few finite steps were taken to tell whether the ELBO has converged. Allow more steps.")
+        return check(
+            False,
+            "elbo_unconverged",
+            "Too few finite steps were taken to tell whether the ELBO has converged. Allow more steps.",
+        )
     (old, old_error), (new, error) = ascent.levels[-2:]
     noise = max(3 * np.hypot(old_error, error), 0.1)
     peak = max(level - 3 * spread for level, spread in ascent.levels[len(ascent.levels) // 2 :])
@@ -176,14 +180,17 @@ def _review(ascent: Ascent) -> Diagnostics:
     return (
         check(
             ascent.converged or new - old <= noise,
+            "elbo_unconverged",
             f"The ELBO was still climbing, by {new - old:.3g} nats a window. Allow more steps, or rescale the data.",
         )
         + check(
             new + 3 * error >= peak - 5,
+            "elbo_collapsed",
             f"The ELBO collapsed from {peak:.6g} to {new:.6g}. Lower the rate, or use more particles.",
         )
         + check(
             skipped <= 0.01,
+            "elbo_not_finite",
             f"The ELBO was not finite in {skipped:.0%} of the last steps: the guide reaches where the model's "
             "density is zero. Use nuts, or give the latents supports that rule that region out.",
         )

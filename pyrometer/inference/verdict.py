@@ -49,12 +49,16 @@ def judge(
 ) -> Diagnostics:
     """`target` and `frames` are the search's, if it made any that still hold."""
     if posterior.guide.is_point:
-        return check(method.name == "map", "The guide is one point, with no uncertainty. Use full_rank or nuts.")
+        return check(
+            method.name == "map",
+            "point_estimate",
+            "The guide is one point, with no uncertainty. Use full_rank or nuts.",
+        )
     sites, flat, terms, exact = _weighed(posterior)
     weights, tail = smoothed(terms[0] - terms[2]) if exact else (None, {})
     found = Diagnostics(figures=elbo_parts(*terms) | tail) + posterior.notes
     if not method.check:
-        return found + check(False, "It was not checked against a reference, as check=False asked.")
+        return found + check(False, "check_skipped", "It was not checked against a reference, as check=False asked.")
     if target is None:
         target, frames = _target(posterior), []
     if target is not None and not _affordable(target):
@@ -73,7 +77,7 @@ def judge(
             if table is not None and target is None and ess > 400:
                 return found + review_agreement(table, "importance reweighting", method.tolerance / 2, ess, method.name)
         if target is None or method.check == "reweighting":
-            return found + _review_scales(sites, posterior) + check(False, _unchecked(posterior, tail))
+            return found + _review_scales(sites, posterior) + check(False, "unchecked", _unchecked(posterior, tail))
         if not found.ok:
             return found
         compared = _against_short_run(method, problem, posterior, target, frames[0], flat)
@@ -156,6 +160,7 @@ def _review_modes(problem: Problem, target: Target, frames: Sequence[Frame], fla
     advice = "Give it more components." if guide == "mixture" else "Use mixture."
     return Diagnostics(figures={"modes": len(set(family))}) + check(
         missed < 0.01,
+        "missed_mode",
         f"Restarts land in {len(set(family))} different modes, and the guide misses about {missed:.0%} of the "
         f"posterior's mass, so its sds are too small. {advice}",
     )
@@ -171,6 +176,7 @@ def _review_scales(sites: Sites, posterior: Approximation) -> Diagnostics:
         collapsed = (sd > 0) & (sd < 1e-6 * (1 + np.abs(values.mean((1, 2)))))
     return check(
         not collapsed.any(),
+        "scale_collapsed",
         f"The guide's scale has shrunk to near zero for {collapsed.sum()} latents, such as "
         f"{names[collapsed.argmax()]}. Start it wider, or write hierarchical sites in non-centred form.",
     )
@@ -191,7 +197,7 @@ def _against_short_run(
         reference = run.draw(chains, problem, target.context)
         if not reference.diagnostics.ok:
             failure = reference.diagnostics.problems[0]
-            return check(False, f"It could not be checked, as {source} from its draws failed. {failure}")
+            return check(False, "unchecked", f"It could not be checked, as {source} from its draws failed. {failure}")
         table = agreement(own, identified(problem, reference.posterior.draws()))
         ess = reference.diagnostics.figures["ess_bulk"] if run is _SHORT else np.inf
         found = review_agreement(table, source, method.tolerance, ess, method.name)

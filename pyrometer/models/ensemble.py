@@ -91,7 +91,7 @@ class Ensemble:
             seed = int(np.random.SeedSequence([context.seed, number]).generate_state(1)[0])
             outcomes.append(self._member(scenario, fold, replace(context, seed=seed), number))
             pits.append(scenario.pit(outcomes[-1].posterior, fold.held))
-            if any("Interrupted" in each for each in outcomes[-1].diagnostics.problems):
+            if "interrupted" in outcomes[-1].diagnostics.codes:
                 break
         chains, last = [outcome.posterior.draws() for outcome in outcomes], outcomes[-1]
         problems = dict.fromkeys(each for outcome in outcomes for each in outcome.diagnostics.problems)

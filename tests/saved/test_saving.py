@@ -193,7 +193,7 @@ def test_foreign_and_newer_files_get_a_clear_error(path):
     write_archive(path, "fit", {})
     refused("does not hold all of a fit")
     manifest = {"pyrometer": "fit", "needs": "later", "arrays": 0, "tree": {"record": "later", "fields": {}}}
-    for number, message in ((2, "format 2.*Upgrade"), (1, "'later', which is not known here")):
+    for number, message in ((3, "format 3.*Upgrade"), (1, "'later', which is not known here")):
         with zipfile.ZipFile(path, "w") as archive:
             archive.writestr("manifest.json", json.dumps(manifest | {"format": number}))
         refused(message)

@@ -91,6 +91,7 @@ class BlockedChains(Chains):
         names = [name for name, site in self.terms.sites.items() if cut_off[site.variables].any()]
         return found + check(
             not names,
+            "trapped",
             f"Zeros in the tables may trap the chains: they cannot be shown to reach every value of "
             f"{', '.join(names[:5])}. Raise block_size, block them with their neighbours, or use exact.",
         )

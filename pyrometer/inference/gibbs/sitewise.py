@@ -93,9 +93,14 @@ class SitewiseChains(Chains):
         allowed = (self.terms(self.states, self.rest) > -np.inf).all()
         return (
             Diagnostics(figures={"acceptance": 1.0})
-            + check(allowed, "A chain found no state that the model allows: the observations may be impossible.")
+            + check(
+                allowed,
+                "impossible",
+                "A chain found no state that the model allows: the observations may be impossible.",
+            )
             + check(
                 not names,
+                "trapped",
                 f"Zeros in the model may trap the chains: none could move {', '.join(names[:5])}. "
                 "Draw the sites that constrain each other together, with Gibbs(blocks=[[...]]).",
             )

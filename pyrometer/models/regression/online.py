@@ -51,11 +51,13 @@ def review_gaussian(prior: Prior) -> Diagnostics:
         Diagnostics(notes=(note,), figures={"effective_weights": used})
         + check(
             evidence.rows >= ROWS_A_WEIGHT * used,
+            "too_few_rows",
             f"There are too few rows to trust a Gaussian: the equal of {evidence.rows:.0f}, "
             f"for {used:.0f} effective weights. Fit all the rows with nuts.",
         )
         + check(
             not evidence.apart,
+            "too_many_levels",
             f"There are too many levels in {', '.join(evidence.apart)} to track jointly, so the sds of "
             "weights and scales may be too small. Predictions are little affected: see evaluate on new rows. "
             "To read the weights, fit a sample of the levels with nuts.",

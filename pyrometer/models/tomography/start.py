@@ -78,8 +78,12 @@ class Started:
         rough = _measured(slope, self.guess.new_zeros(shape.numel()), Waves(self.guess))
         mode, settled = _mode(slope, rough)
         if isinstance(method, SVI) and method.name == "map":
-            found = check(settled, "The search for the mode stopped short. Check that the energy is smooth.")
-            found += check(False, "map is one volume, with no uncertainty. For a family of them use sgld.")
+            found = check(
+                settled, "mode_not_found", "The search for the mode stopped short. Check that the energy is smooth."
+            )
+            found += check(
+                False, "point_estimate", "map is one volume, with no uncertainty. For a family of them use sgld."
+            )
             return Outcome(Draws({"volume": mode.reshape(1, 1, *shape).numpy()}), found, method=method)
         if isinstance(method, Exact):
             return replace(_exact(problem, mode.reshape(shape), method.draws, context), method=method)
