@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -11,14 +13,18 @@ from pyrometer.inference.engine.bundle import Bundle, Layout
 from pyrometer.inference.engine.collector import uncollected
 from pyrometer.inference.engine.compiler import Compiled, listed
 from pyrometer.inference.engine.graph import Graph, Untraceable
-from pyrometer.inference.engine.noise import Noise, Supply
+from pyrometer.inference.engine.noise import Supply, surveyed
+from pyrometer.inference.engine.plain import Plain, is_fault
+from pyrometer.inference.engine.probes import Probes, of_chain
 from pyrometer.inference.engine.replay import Replayed
+from pyrometer.inference.engine.seeding import foreign_state
 from pyrometer.inference.engine.traced import Traced
 from pyrometer.inference.engine.tracer import Random, trace
 
 Program = Callable[[Sequence[Tensor], int], Tensor]
 _PROBES = 3  # chains on which a tier is compared with the function
-_TOLERANCE = {torch.float32: 1e-3, torch.float64: 1e-7}  # relative to a field's largest element
+_WATCHED_CALLS = 100  # how long to wait for a finite value of an element that the probes gave none of
+_UNFAITHFUL = "its trace gave other values than the model itself"
 
 
 class Taped(NamedTuple):
@@ -43,6 +49,20 @@ def taping() -> Iterator[list[Taped]]:
         _tapes.pop()
 
 
+@dataclass
+class _Candidate:
+    """A trace, while it is being checked."""
+
+    graph: Graph
+    compiled: Compiled | None
+    traced_at: list[Tensor]
+    unseen: Tensor | None = None  # the result's elements that have not been compared at any other point
+    patience: int = _WATCHED_CALLS
+
+    def is_new(self, inputs: Sequence[Tensor], chain: int) -> bool:
+        return not all(map(torch.equal, of_chain(inputs, chain), self.traced_at))
+
+
 class Batched:
     """`fn`, written for one chain, run on many.
 
@@ -53,29 +73,41 @@ class Batched:
 
     `engine` is the fastest tier to try: "auto", "traced" or "plain". After the first call `tier` is the one in
     use, `reason` says why not a faster one, and `work` is roughly the arithmetic in one chain's call.
+
+    A chain faults where `fn` raises for its values: at an index out of range, say, or a failed factorisation. On
+    every tier its whole result is then NaN. With `strict`, `fn`'s own exception is raised instead. So it is, in any
+    case, for an `InputError`, and if every chain of the first call faults. A chain whose first argument starts with
+    NaN is idle: it never raises, and its result means nothing.
     """
 
     checked = True
 
-    def __init__(self, fn: Callable[..., Any], engine: str = "auto") -> None:
-        self.fn, self.engine = fn, engine
+    def __init__(self, fn: Callable[..., Any], engine: str = "auto", strict: bool = False) -> None:
+        self.fn, self.engine, self.strict = fn, engine, strict
         self.tier, self.reason, self.work = "plain", "", 0
+        self._plain = Plain(fn)
         self._program: Program | None = None
+        self._watched: _Candidate | None = None
         self.supply: Supply | None = None
 
     def __call__(self, *args: Tensor | Bundle, chains: int = 0) -> Bundle:
-        flats = [(arg if type(arg) is Bundle else Bundle.of(arg)).flat for arg in args]
-        for flat in flats:
-            if not chains and flat.ndim == 2:
-                chains = flat.shape[1]
+        flats, chains = self._flats(args, chains)
         if self._program is None:
-            self._takes = [arg.layout if isinstance(arg, Bundle) else Layout.of(arg, leading=1) for arg in args]
             with uncollected():  # tracing keeps all that it makes, and passes over that cost a third of its time
                 self._program = self._choose(flats, chains)
-        flat = self._program(self._with_noise(flats, chains), chains)
+        inputs = self._with_noise(flats, chains)
+        flat = self._program(inputs, chains)
+        if self._watched and (program := self._checked_again(self._watched, inputs, flat)):
+            self._program = program
+            flat = program(inputs if self.supply else flats, chains)
         if _tapes:
             _tapes[-1].append(Taped(self._program, flats, flat, self.supply))
-        return Bundle(self._gives, flat)
+        return Bundle(self._plain.gives, flat)
+
+    def plain(self, *args: Tensor | Bundle, chains: int = 0) -> Bundle:
+        """`fn` itself on each chain that is not idle, whatever the tier. Its exceptions come through."""
+        flat = self._plain(*self._flats(args, chains), strict=True)
+        return Bundle(self._plain.gives, flat)
 
     @property
     def is_pure(self) -> bool:
@@ -93,73 +125,122 @@ class Batched:
     def _with_noise(self, flats: list[Tensor], chains: int) -> list[Tensor]:
         return [*flats, *self.supply.take(chains, flats[0].device)] if self.supply else flats
 
-    def _flat(self, *flats: Tensor) -> Tensor:
-        """`fn` on one chain's flat inputs, which end with its noise if it has been given any."""
-        args = [layout.unpack(flat) for layout, flat in zip(self._takes, flats, strict=False)]
-        if len(flats) > len(args):
-            with Noise(flats[len(args) :]):
-                result = self.fn(*args)
-        else:
-            result = self.fn(*args)
-        self._gives = Layout.of(result)
-        return self._gives.pack(result).detach()
-
-    def _plain(self, flats: Sequence[Tensor], chains: int) -> Tensor:
-        """A chain whose first argument starts with NaN is idle, and gets NaNs for no work."""
-        idle = flats[0][0].isnan().tolist() if flats[0].ndim == 2 and len(flats[0]) else [False] * chains
-        if all(idle) and self._program:  # on the first call, they must run for the result's shape to be known
-            return flats[0].new_full((self._gives.size, chains), torch.nan)
-        results = {c: self._flat(*_of_chain(flats, c)) for c in range(chains) if not idle[c] or all(idle)}
-        blank = torch.full_like(next(iter(results.values())), torch.nan)
-        return torch.stack([results.get(chain, blank) for chain in range(chains)], 1)
+    def _flats(self, args: Sequence[Tensor | Bundle], chains: int) -> tuple[list[Tensor], int]:
+        flats = [(arg if type(arg) is Bundle else Bundle.of(arg)).flat for arg in args]
+        for flat in flats:
+            if not chains and flat.ndim == 2:
+                chains = flat.shape[1]
+        if self._program is None:
+            self._plain.takes = [arg.layout if isinstance(arg, Bundle) else Layout.of(arg, leading=1) for arg in args]
+        return flats, chains
 
     def _choose(self, flats: list[Tensor], chains: int) -> Program:
         if self.engine in ("plain", "pyro"):
-            self.reason = f'engine="{self.engine}" was asked for'
-            return self._plain
+            return self._use_plain(f'engine="{self.engine}" was asked for')
         try:
-            try:
-                graph = self._trace(flats)
-            except Random:
-                with Noise() as counter:
-                    self._flat(*_of_chain(flats, 0))
-                self.supply = Supply(counter.counts) if any(counter.counts) else None
-                flats = self._with_noise(flats, chains)
-                graph = self._trace(flats)
-            return self._fastest(graph, flats, chains)
-        except Untraceable as error:
-            self.reason = str(error)
-        except Exception as error:  # if the fault is fn's own, it is about to raise again, as it is
-            self.reason = f"tracing it failed ({type(error).__name__}: {error})"
-        self.supply = None
-        return self._plain
-
-    def _trace(self, flats: list[Tensor]) -> Graph:
-        return trace(self._flat, _of_chain(flats, 0), [flat.ndim == 2 for flat in flats])
-
-    def _fastest(self, graph: Graph, flats: list[Tensor], chains: int) -> Program:
-        compiled = self._compile(graph, flats[0].device, chains)
-        if compiled and not self.checked:
-            return self._use(compiled)
-        probes = min(chains, _PROBES)
-        last = [flat[:, chains - probes :].contiguous() if flat.ndim == 2 else flat for flat in flats]
-        wanted = self._plain(last, probes)
-        dtypes = {output.buffer.dtype for call in graph.calls for output in call.outputs}
-        tolerance = _TOLERANCE[torch.float32 if torch.float32 in dtypes else torch.float64]
-        self.work = sum(output.numel for call in graph.calls for output in call.outputs)
-        if compiled and self._agree(compiled(last, probes), wanted, tolerance):
-            return self._use(compiled)
-        traced = Traced(graph)
-        if not self._agree(traced(last, probes), wanted, tolerance):
-            raise Untraceable("its trace gave other values than the model itself")
-        if compiled:
-            # The trace is right, so the gap may be the model's own float32 rounding.
-            exact = Traced(graph, double=True)(last, probes)
-            if self._agree(compiled(last, probes), exact, _TOLERANCE[torch.float64]):
+            graph, inputs, chain = self._trace(flats, chains)
+            untouched = foreign_state() if self.checked else None
+            compiled = self._compile(graph, flats[0].device, chains)
+            if compiled and not self.checked:
                 return self._use(compiled)
-            self.reason = "its compiled code gave other values than its trace"
-        self.tier = "traced"
-        return Replayed(traced) if flats[0].is_cuda else traced
+            alone = foreign_state() == untouched  # or else another thread is drawing too
+            candidate = _Candidate(graph, compiled, [each.clone() for each in of_chain(inputs, chain)])
+            program = self._fastest(candidate, inputs, range(chains)[::-1])
+            if alone and foreign_state() != untouched:
+                raise Untraceable("it draws random numbers by NumPy or Python, which a trace would freeze")
+            return program
+        except Exception as error:  # if the fault is fn's own, it is about to raise again, as it is
+            return self._use_plain(_why(error))
+
+    def _trace(self, flats: list[Tensor], chains: int) -> tuple[Graph, list[Tensor], int]:
+        """The graph, the inputs with their noise, and the chain that was traced: the first that did not raise."""
+        for chain in range(min(chains, _PROBES) - 1):
+            try:
+                return *self._trace_at(flats, chains, chain), chain
+            except Exception as error:
+                if not is_fault(error):
+                    raise
+        return *self._trace_at(flats, chains, chains - 1), chains - 1
+
+    def _trace_at(self, flats: list[Tensor], chains: int, chain: int) -> tuple[Graph, list[Tensor]]:
+        def traced(inputs: list[Tensor]) -> tuple[Graph, list[Tensor]]:
+            with self._plain.reseeding.undone():
+                return trace(self._plain.flat, of_chain(inputs, chain), [each.ndim == 2 for each in inputs]), inputs
+
+        try:
+            return traced(flats)
+        except Random:
+            counts, self._plain.seeded = surveyed(partial(self._plain.flat, *of_chain(flats, chain)))
+            self.supply = Supply(counts) if any(counts) else None
+            return traced(self._with_noise(flats, chains))
+
+    def _fastest(self, candidate: _Candidate, inputs: list[Tensor], order: Sequence[int]) -> Program:
+        """The fastest tier that matches `fn` on the first few chains in `order` at which it does not raise."""
+        graph, compiled = candidate.graph, candidate.compiled
+        probes = self._probes(graph, inputs, order)
+        got = probes.run(compiled) if compiled else None
+        if got is None or not probes.roughly(got):
+            traced = Traced(graph)
+            attempt, got = got, probes.run(traced)
+            if not probes.roughly(got):
+                raise Untraceable(_UNFAITHFUL)
+            if attempt is not None:
+                # The trace is right, so the gap may be the model's own float32 rounding.
+                exact = replace(probes, wanted=probes.run(Traced(graph, double=True)), dtype=torch.float64)
+                if not exact.roughly(attempt):
+                    compiled, self.reason = None, "its compiled code gave other values than its trace"
+        # One chain at a time, the trace runs the function's own kernels, and so rounds as it does.
+        if not probes.closely(got) and not probes.closely(probes.run(Traced(graph).in_turn)):
+            raise Untraceable(_UNFAITHFUL)
+        self._watch(candidate, probes, got)
+        if compiled:
+            program, may_fault = self._use(compiled), graph.guarded or bool(compiled.listing.left_to_torch)
+        else:
+            self.tier, self.work = "traced", sum(output.numel for call in graph.calls for output in call.outputs)
+            program, may_fault = Replayed(traced) if inputs[0].is_cuda else traced, True
+        rescue = self.strict or (graph.catches and may_fault)
+        return partial(self._plain.rescued, program, strict=self.strict) if rescue else program
+
+    def _probes(self, graph: Graph, inputs: list[Tensor], order: Sequence[int]) -> Probes:
+        results = self._plain.first_results(inputs, order, _PROBES)
+        chains = list(results)
+        dtypes = {output.buffer.dtype for call in graph.calls for output in call.outputs}
+        dtype = torch.float32 if torch.float32 in dtypes else torch.float64
+        # Float32's tolerance is wide enough to hide a draw from a generator that the tracer cannot see.
+        if dtype == torch.float32 and not inputs[0].is_cuda and self.checked:
+            again, first = self._plain.one(inputs, chains[0]), results[chains[0]]
+            if not torch.allclose(again, first, 1e-6, 1e-6, equal_nan=True):
+                raise Untraceable(_UNFAITHFUL)
+        picked = [torch.stack([each[:, c] for c in chains], 1) if each.ndim == 2 else each for each in inputs]
+        return Probes(picked, torch.stack(list(results.values()), 1), self._plain.gives, dtype, graph.catches)
+
+    def _watch(self, candidate: _Candidate, probes: Probes, got: Tensor) -> None:
+        """Keep the candidate if part of its result is still unchecked, as when every probe overflowed."""
+        unseen = got.new_ones(len(got), dtype=torch.bool) if candidate.unseen is None else candidate.unseen
+        for chain, compared in enumerate(probes.compared(got).t()):
+            if candidate.is_new(probes.inputs, chain):
+                unseen = unseen & ~compared
+        candidate.unseen = unseen
+        self._watched = candidate if self.checked and unseen.any() else None
+
+    def _checked_again(self, candidate: _Candidate, inputs: list[Tensor], flat: Tensor) -> Program | None:
+        """A slower program, if `flat` has values of unchecked elements and they are wrong."""
+        assert candidate.unseen is not None
+        telling = (flat.isfinite() & candidate.unseen[:, None]).any(0).tolist()
+        order = [chain for chain, tells in enumerate(telling) if tells and candidate.is_new(inputs, chain)]
+        candidate.patience -= _WATCHED_CALLS // 4 if order else 1
+        tier, program = self.tier, None
+        if order:
+            try:
+                program = self._fastest(candidate, inputs, order[:_PROBES])
+            except Untraceable as error:
+                program = self._use_plain(str(error))
+            except Exception as error:
+                if not is_fault(error):
+                    raise
+        if candidate.patience <= 0:
+            self._watched = None
+        return None if self.tier == tier else program
 
     def _compile(self, graph: Graph, device: torch.device, chains: int) -> Compiled | None:
         if self.engine == "traced" or device.type != "cpu":
@@ -175,16 +256,10 @@ class Batched:
         self.tier, self.work = "compiled", compiled.work
         return compiled
 
-    def _agree(self, got: Tensor, wanted: Tensor, tolerance: float) -> bool:
-        """Whether each field is close, on the chains where `wanted` has not overflowed or failed."""
-        for span, _, _ in self._gives.fields.values():
-            if span.stop > span.start:
-                size = wanted[span].abs().amax(0)
-                close = (got[span] - wanted[span]).abs().amax(0) <= tolerance * (1 + size)
-                if not (close | ~size.isfinite()).all():
-                    return False
-        return True
+    def _use_plain(self, reason: str) -> Program:
+        self.tier, self.reason, self.supply, self._watched, self._plain.seeded = "plain", reason, None, None, set()
+        return partial(self._plain, strict=self.strict)
 
 
-def _of_chain(flats: Sequence[Tensor], chain: int) -> list[Tensor]:
-    return [flat[:, chain].contiguous() if flat.ndim == 2 else flat for flat in flats]
+def _why(error: Exception) -> str:
+    return str(error) if isinstance(error, Untraceable) else f"tracing it failed ({type(error).__name__}: {error})"

@@ -29,7 +29,9 @@ class Fixed(Batched):
     def _choose(self, flats: list[Tensor], chains: int) -> Program:
         if flats[0].device.type != "cpu":
             return super()._choose(flats, chains)
-        shapes = [(layout.kind, layout.fields, flat.ndim) for layout, flat in zip(self._takes, flats, strict=True)]
+        shapes = [
+            (layout.kind, layout.fields, flat.ndim) for layout, flat in zip(self._plain.takes, flats, strict=True)
+        ]
         setting = (_edition(), torch.__version__, torch.get_default_dtype(), torch.get_num_threads() > 1)
         key = f"{setting} {self.fn.__module__}.{self.fn.__qualname__} {shapes} {chains}"
         if _edition() and (recalled := self._recalled(key)):
@@ -42,8 +44,10 @@ class Fixed(Batched):
         return program
 
     def _keep(self, key: str, listing: Listing) -> None:
-        if all(isinstance(stage, str) for stage in listing.stages):
-            fields = {name: (shape, dtype == torch.bool) for name, (_, shape, dtype) in self._gives.fields.items()}
+        if not listing.left_to_torch:
+            fields = {
+                name: (shape, dtype == torch.bool) for name, (_, shape, dtype) in self._plain.gives.fields.items()
+            }
             disk.write(key, json.dumps([listing.as_json(), fields, self.supply and self.supply.counts]).encode())
 
     def _recalled(self, key: str) -> Program | None:
@@ -60,7 +64,7 @@ class Fixed(Batched):
             for name, (shape, is_flag) in fields.items()
         }
         kind = get_type_hints(self.fn)["return"]
-        self._gives = Layout.of(blanks["value"] if kind is Tensor else kind(**blanks))
+        self._plain.gives = Layout.of(blanks["value"] if kind is Tensor else kind(**blanks))
         self.supply = counts and Supply(counts)
         return self._use(compiled)
 

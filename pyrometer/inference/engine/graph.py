@@ -1,7 +1,7 @@
 """A recorded computation. Tensors are strided views of flat buffers, so reshaping and slicing cost nothing."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from typing import Any, NamedTuple
 
@@ -109,6 +109,7 @@ class Call:
     op: Any
     args: list[Any]
     outputs: list[View]
+    checked: bool = False  # a factorisation whose failure is a fault, so that its factors then do not matter
 
     @property
     def name(self) -> str:
@@ -136,6 +137,8 @@ class Graph:
     inputs: list[Buffer]
     calls: list[Call]
     output: View
+    guarded: bool = False  # the output is all NaN where one of torch's checks would have failed
+    catches: bool = False  # the function might have handled an operation's exception
 
     def pruned(self) -> "Graph":
         """Without the calls that the output does not need."""
@@ -144,4 +147,4 @@ class Graph:
             if any(output.buffer in needed for output in call.outputs):
                 calls.append(call)
                 needed.update(view.buffer for view in call.views())
-        return Graph(self.inputs, calls[::-1], self.output)
+        return replace(self, calls=calls[::-1])

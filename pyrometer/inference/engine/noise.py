@@ -3,26 +3,30 @@
 A function run under `Noise` is pure, so it can be traced, and its tiers can be compared on the same draws.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from math import pi, prod
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from pyrometer.inference.engine.tracer import Interceptor, in_schema_order
+from pyrometer.inference.engine.seeding import marked, own_state
+from pyrometer.inference.engine.tracer import Interceptor, in_schema_order, repeating
 
 _BLOCK = 1 << 14  # random numbers are drawn this many at a time, to spread the cost of the call
 _GAMMA_TRIES = 6  # each is accepted at least 95% of the time, so all six fail once in 60 million
 
 
 class Noise(Interceptor):
-    """Serves draws from the given streams. Without streams it draws afresh, and only counts."""
+    """Serves draws from the given streams. Without streams it draws afresh, and only counts.
 
-    def __init__(self, streams: Sequence[Tensor] = ()) -> None:
+    Draws are numbered as they come. Those in `seeded` are the same at every run, and are left to torch.
+    """
+
+    def __init__(self, streams: Sequence[Tensor] = (), seeded: Collection[int] = ()) -> None:
         super().__init__()
-        self.streams = streams
-        self.counts = [0, 0]
+        self.streams, self.seeded = streams, seeded
+        self.counts, self.draws = [0, 0], 0
 
     def normal(self, like: Tensor) -> Tensor:
         return self._take(0, torch.randn, like).to(like.dtype)
@@ -42,6 +46,10 @@ class Noise(Interceptor):
         kwargs = kwargs or {}
         if torch.Tag.nondeterministic_seeded not in op.tags:
             return op(*args, **kwargs)
+        self.draws += 1
+        if self._is_seeded(op, args, kwargs):
+            with repeating():
+                return op(*args, **kwargs)
         name, ordered = op.overloadpacket.__name__, in_schema_order(op, args, kwargs)
         if name in ("rand", "randn"):
             options = {key: kwargs.get(key) for key in ("dtype", "device")}
@@ -50,6 +58,9 @@ class Noise(Interceptor):
         if value is None:
             return op(*args, **kwargs)
         return args[0].copy_(value) if name.endswith("_") else value
+
+    def _is_seeded(self, op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+        return self.draws in self.seeded
 
     def _draw(self, name: str, first: Any, second: Any = None, third: Any = None, *_: Any) -> Tensor | None:
         match name:
@@ -89,6 +100,34 @@ class Noise(Interceptor):
             v = (1 + x / (9 * d).sqrt()) ** 3
             accepted = torch.where(self.uniform(d).log() < x * x / 2 + d * (1 - v + v.log()), v, accepted)
         return (d * accepted).log() + self.uniform(d).log() / shape
+
+
+class _Survey(Noise):
+    """Notes the generator's state at each draw that is not from the global stream."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.states: dict[int, bytes] = {}
+
+    def _is_seeded(self, op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+        generator = next((each for each in (*args, *kwargs.values()) if isinstance(each, torch.Generator)), None)
+        if state := own_state(generator):
+            self.states[self.draws] = state
+        return bool(state)
+
+
+def surveyed(run: Callable[[], object]) -> tuple[list[int], set[int]]:
+    """How much of each stream `run` takes, and which of its draws start from the same state at every run."""
+    with marked(), _Survey() as first:
+        run()
+    if not first.states:
+        return first.counts, set()
+    with marked(), _Survey() as second:
+        run()
+    seeded = {number for number, state in first.states.items() if second.states.get(number) == state}
+    with marked(), Noise(seeded=seeded) as counter:
+        run()
+    return counter.counts, seeded
 
 
 class Block:

@@ -1,41 +1,53 @@
 """The traced tier: a graph's operations, each run once for all chains by `torch.vmap`."""
 
-import warnings
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from pyrometer.inference.engine.graph import WRITE, Buffer, Call, Graph, View
+from pyrometer.inference.engine.tracer import by_schema
 
-_FLAGGED = ("linalg_cholesky_ex", "linalg_inv_ex")  # their second output says whether they failed
+EVERY_CHAIN = -1
+_UNTAGGED_POINTWISE = ("_standard_gamma_grad", "_dirichlet_grad")  # which do not broadcast, either
 
 
-def run_call(call: Call, value_of: Callable[[View], Tensor], double: bool) -> list[Tensor]:
-    """The call's outputs, with a leading dimension for chains. `value_of` adds one for views that vary."""
+def run_call(call: Call, value_of: Callable[[View], Tensor], double: bool, faulted: set[int]) -> list[Tensor]:
+    """The call's outputs, with a leading dimension for chains. `value_of` adds one for views that vary.
+
+    Chains for whose values it raises are added to `faulted`.
+    """
     views = list(call.views())
     values = [value_of(view) for view in views]
     dims = tuple(0 if value.ndim > view.ndim else None for value, view in zip(values, views, strict=True))
     one = partial(_invoke, call, double)
     if 0 not in dims:
-        return [output[None] for output in one(*values)]
-    if torch.Tag.pointwise in call.op.tags:  # broadcasting batches it, at a tenth of vmap's overhead
-        ndim = call.outputs[0].ndim
-        spread = (
-            v if dim is None else v[(slice(None), *[None] * (ndim + 1 - v.ndim))]
-            for v, dim in zip(values, dims, strict=True)
-        )
-        return list(one(*spread))
-    try:
-        with warnings.catch_warnings(action="ignore"):  # vmap warns where it has to loop
+        return [output[None] for output in _attempt(call, one, values, partial(faulted.add, EVERY_CHAIN))]
+    with suppress(IndexError, RuntimeError):  # one chain's values are out of its domain, or vmap refuses it
+        if torch.Tag.pointwise in call.op.tags or call.name in _UNTAGGED_POINTWISE:
+            ndim = call.outputs[0].ndim  # broadcasting batches it, at a tenth of vmap's overhead
+            spread = [
+                v if dim is None else v[(slice(None), *[None] * (ndim + 1 - v.ndim))]
+                for v, dim in zip(values, dims, strict=True)
+            ]
+            return list(one(*(torch.broadcast_tensors(*spread) if call.name in _UNTAGGED_POINTWISE else spread)))
+        if _has_batching_rule(call.op):
             return list(torch.vmap(one, dims)(*values))
-    except RuntimeError:  # no batching rule, or one chain's values are out of the operation's domain
-        chains = len(values[dims.index(0)])
-        rows = [[v if dim is None else v[i] for v, dim in zip(values, dims, strict=True)] for i in range(chains)]
-        return [torch.stack(outputs) for outputs in zip(*(_or_nan(call, one, row) for row in rows), strict=True)]
+    results = []
+    for chain in range(len(values[dims.index(0)])):
+        row = [v if dim is None else v[chain] for v, dim in zip(values, dims, strict=True)]
+        results.append(_attempt(call, one, row, partial(faulted.add, chain)))
+    return [torch.stack(outputs) for outputs in zip(*results, strict=True)]
+
+
+@cache
+def _has_batching_rule(op: Any) -> bool:
+    """Without one, vmap would loop over the chains just as we do, and warn each time."""
+    return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "FuncTorchBatched")
 
 
 def _invoke(call: Call, double: bool, *values: Tensor) -> tuple[Tensor, ...]:
@@ -45,13 +57,8 @@ def _invoke(call: Call, double: bool, *values: Tensor) -> tuple[Tensor, ...]:
         args = [_doubled(arg) for arg in args]
     if call.name == "log_sigmoid_backward":  # its kernel warns when broadcast, and its third argument differs by device
         return (args[0] * (-args[1]).sigmoid(),)
-    named = list(zip(call.op._schema.arguments, args, strict=True))
-    result = call.op(
-        *(arg for each, arg in named if not each.kwarg_only),
-        **{each.name: arg for each, arg in named if each.kwarg_only},
-    )
-    if call.name in _FLAGGED:
-        return torch.where(result[1][..., None, None] == 0, result[0], torch.nan), result[1]
+    positional, named = by_schema(call.op, args)
+    result = call.op(*positional, **named)
     return tuple(item for item in (result if isinstance(result, list | tuple) else [result]) if item is not None)
 
 
@@ -63,11 +70,16 @@ def _doubled(arg: Any) -> Any:
     return torch.float64 if isinstance(arg, torch.dtype) and arg.is_floating_point else arg
 
 
-def _or_nan(call: Call, one: Callable[..., Sequence[Tensor]], values: list[Tensor]) -> Sequence[Tensor]:
+def _attempt(call: Call, one: Callable[..., Any], values: list[Tensor], note: Callable[[], None]) -> Sequence[Tensor]:
     try:
         return one(*values)
-    except torch.linalg.LinAlgError:
-        return [values[0].new_full(output.shape, torch.nan) for output in call.outputs]
+    except (IndexError, RuntimeError) as error:
+        if values[0].is_cuda and not isinstance(
+            error, torch.linalg.LinAlgError
+        ):  # the device's trouble, or a capture's
+            raise
+        note()
+        return [values[0].new_zeros(output.shape, dtype=output.buffer.dtype) for output in call.outputs]
 
 
 def _unmasked(call: Call) -> Call:
@@ -97,8 +109,14 @@ class Traced:
             if buffer is not graph.output.buffer:
                 self.spent[call].append(buffer)
 
+    def in_turn(self, inputs: Sequence[Tensor], chains: int) -> Tensor:
+        """The same, a chain at a time, with no operation batched."""
+        rows = ([flat[:, chain].contiguous() if flat.ndim == 2 else flat for flat in inputs] for chain in range(chains))
+        return torch.cat([self(row, 0) for row in rows], 1)
+
     def __call__(self, inputs: Sequence[Tensor], chains: int) -> Tensor:
         flats = {buffer: flat.t() for buffer, flat in zip(self.graph.inputs, inputs, strict=True)}
+        faulted: set[int] = set()
 
         def flat_of(buffer: Buffer) -> Tensor:
             if buffer.data is None:
@@ -117,11 +135,17 @@ class Traced:
                 target.of(flat.copy_(flat_of(target.buffer))).copy_(value_of(value.expand(target.shape)))
                 flats[call.outputs[0].buffer] = flat
             else:
-                for view, output in zip(call.outputs, run_call(call, value_of, self.double), strict=True):
-                    flats[view.buffer] = self._stored(view, output if view.buffer.varying else output[0], chains)
+                for view, output in zip(call.outputs, run_call(call, value_of, self.double, faulted), strict=True):
+                    flats[view.buffer] = self._stored(
+                        view, output if view.buffer.varying and chains else output[0], chains
+                    )
             for buffer in self.spent[call]:
                 flats.pop(buffer, None)
-        return value_of(self.graph.output).expand(chains, -1).t().contiguous()
+        result = value_of(self.graph.output).expand(chains or 1, -1).t().contiguous()
+        if faulted:
+            result = result.clone()  # it may be an input, or a constant
+            result[:, slice(None) if EVERY_CHAIN in faulted else sorted(faulted)] = torch.nan
+        return result
 
     def _stored(self, view: View, value: Tensor, chains: int) -> Tensor:
         """`value` laid out as it was when traced, which later views count on."""
@@ -134,4 +158,6 @@ class Traced:
 
     def _empty(self, buffer: Buffer, chains: int, device: torch.device) -> Tensor:
         dtype = _doubled(buffer.dtype) if self.double else buffer.dtype
-        return torch.empty((chains, buffer.size) if buffer.varying else buffer.size, dtype=dtype, device=device)
+        return torch.empty(
+            (chains, buffer.size) if buffer.varying and chains else buffer.size, dtype=dtype, device=device
+        )

@@ -6,27 +6,28 @@ depend on the inputs is computed now and enters as a constant. `make_fx` does a 
 in a process costs more than most whole fits.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
 import torch
 import torch.fx.experimental.symbolic_shapes  # torch.broadcast_shapes would import it mid-trace
-import torch.nn.functional as F
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
+from pyrometer.inference.engine.escapes import BRANCHES, NoEscape, tensors
 from pyrometer.inference.engine.graph import WRITE, Buffer, Call, Graph, Untraceable, View
+from pyrometer.inference.engine.guards import GUARDED, Guards, may_be_caught
 
 aten = torch.ops.aten
-_BRANCHES = "it reads a latent's value in Python (an if, item(), tolist() or numpy())"
 _SHAPE_ONLY = {"empty_like", "full_like", "ones_like", "zeros_like", "is_same_size"}
 _SHAPE_ONLY |= {"new_empty", "new_empty_strided", "new_full", "new_ones", "new_zeros"}
+_SHAPE_ONLY |= {"rand_like", "randn_like", "randint_like"}
 _FUSED = ("convolution", "rnn", "lstm", "grid_sampler", "attention")
-_READS = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.__float__, Tensor.__int__)
-_FROM_LISTS = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor, Tensor.new)
+_NEVER_RAISE = {"sum", "cat", "stack", "mv", "mm", "dot", "_to_copy", "select_backward", "slice_backward"}
+_repeating = ContextVar("repeating", default=False)
 
 
 class Random(Untraceable):
@@ -43,12 +44,26 @@ class Interceptor(TorchDispatchMode):
 
 def trace(fn: Callable[..., Tensor], inputs: Sequence[Tensor], varying: Sequence[bool]) -> Graph:
     """The graph of `fn(*inputs)`. Inputs are flat; those not `varying` will be the same for all chains."""
-    recorder = _Recorder()
+    recorder = Recorder()
     inputs = [value.clone() for value in inputs]
     buffers = [recorder.track(value, varies).buffer for value, varies in zip(inputs, varying, strict=True)]
-    with _NoEscape(recorder), recorder:
-        output = fn(*inputs)
-    return Graph(buffers, recorder.calls, recorder.view(output)).pruned()
+    with NoEscape(recorder), recorder:
+        output = recorder.guards.applied(fn(*inputs))
+    if recorder.refusal:  # the function caught it, so this is the record of its handler
+        raise recorder.refusal
+    return Graph(
+        buffers, recorder.calls, recorder.view(output), bool(recorder.guards.faults), recorder.catches
+    ).pruned()
+
+
+@contextmanager
+def repeating() -> Iterator[None]:
+    """A draw made inside is the same at every run, so a trace may hold it as a constant."""
+    token = _repeating.set(True)
+    try:
+        yield
+    finally:
+        _repeating.reset(token)
 
 
 def in_schema_order(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
@@ -64,21 +79,38 @@ def _is_composite(op: Any) -> bool:
     )
 
 
-def _tensors(values: Sequence[Any]) -> list[Tensor]:
-    items = [item for value in values for item in (value if isinstance(value, list | tuple) else [value])]
-    return [item for item in items if isinstance(item, Tensor)]
+@cache
+def _names(op: Any) -> list[str]:
+    return [each.name for each in op._schema.arguments]
+
+
+def by_schema(op: Any, ordered: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
+    """The inverse of `in_schema_order`."""
+    named = list(zip(op._schema.arguments, ordered, strict=True))
+    return [arg for each, arg in named if not each.kwarg_only], {e.name: arg for e, arg in named if e.kwarg_only}
 
 
 def _key(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)
 
 
-class _Recorder(Interceptor):
+class Recorder(Interceptor):
     def __init__(self) -> None:
         super().__init__()
         self.calls: list[Call] = []
         self.buffers: dict[int, Buffer] = {}
         self.alive: list[Any] = []  # a freed storage's key could be used again
+        self.guards = Guards(self.tracks, self.view)
+        self.busy = self.catches = False
+        self.refusal: Exception | None = None
+
+    def refused(self, error: Exception) -> Exception:
+        self.refusal = self.refusal or error
+        return error
+
+    def labels(self, labels: Tensor, classes: int) -> Tensor:
+        self._note_handlers()
+        return self.guards.within(labels, 0, classes - 1)
 
     def tracks(self, tensor: Tensor) -> bool:
         buffer = self.buffers.get(_key(tensor))
@@ -103,45 +135,87 @@ class _Recorder(Interceptor):
         return View(buffer, tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        was_busy, self.busy = self.busy, True
+        try:
+            return self._dispatch(op, args, kwargs or {})
+        except Untraceable as error:
+            self.refused(error)
+            raise
+        finally:
+            self.busy = was_busy
+
+    def _dispatch(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name = op.overloadpacket.__name__
         if torch.Tag.nondeterministic_seeded in op.tags:
-            raise Random(f"it draws random numbers by {name}")
+            given = [] if name in _SHAPE_ONLY else tensors([*args, *kwargs.values()])
+            if not _repeating.get() or any(map(self.tracks, given)):
+                raise Random(f"it draws random numbers by {name}")
         if _is_composite(op):  # it arrives whole from another mode, and may copy although it is marked as a view
             with self:
                 return op.decompose(*args, **kwargs)
         if op.is_view or torch.Tag.inplace_view in op.tags or name in _SHAPE_ONLY:
             return op(*args, **kwargs)
-        tracked = any(self.tracks(tensor) for tensor in _tensors([*args, *kwargs.values()]))
+        tracked = any(self.tracks(tensor) for tensor in tensors([*args, *kwargs.values()]))
         if op._schema.is_mutable:
             return self._mutate(op, args, kwargs, tracked)
         return self._record(op, args, kwargs) if tracked else op(*args, **kwargs)
 
     def _record(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         name = op.overloadpacket.__name__
-        if name == "_linalg_check_errors":  # a failed factorisation gives NaN, which samplers reject
-            return op(*args, **kwargs)
-        if name == "_is_all_true":  # validate_args=True: likewise
+        if name not in _NEVER_RAISE and torch.Tag.pointwise not in op.tags:
+            self._note_handlers()
+        if name == "_linalg_check_errors":
+            return self._require_factorised(args[0])
+        if name == "_is_all_true":  # validate_args=True
+            with self:
+                self.guards.forbid(~args[0])
             return torch.ones((), dtype=torch.bool)
         if any(kind in name for kind in _FUSED):
             raise Untraceable(f"its time goes to torch's own {name} kernel, which tracing cannot speed up")
         self._refuse_dynamic(op, args)
-        result = op(*args, **kwargs)
-        outputs, ordered = _tensors([result]), in_schema_order(op, args, kwargs)
+        if kwargs.get("check_errors"):
+            result = self._record(op, args, kwargs | {"check_errors": False})
+            self._require_factorised(result[-1])
+            return result
+        ordered = in_schema_order(op, args, kwargs)
+        if name in GUARDED:
+            named = dict(zip(_names(op), ordered, strict=True))
+            with self:
+                harmless = self.guards.harmless(name, named)
+            if harmless:
+                self._note_handlers()
+                ordered = list((named | harmless).values())
+                args, kwargs = by_schema(op, ordered)
+        try:
+            result = op(*args, **kwargs)
+        except Exception as error:
+            if may_be_caught(trace.__code__):
+                self.refused(error)
+            raise
+        outputs = tensors([result])
         if not outputs:
-            raise Untraceable(_BRANCHES)
-        if _key(outputs[0]) not in {_key(tensor) for tensor in _tensors(ordered)}:
+            raise Untraceable(BRANCHES)
+        if _key(outputs[0]) not in {_key(tensor) for tensor in tensors(ordered)}:
             call = Call(op, [self._argument(arg) for arg in ordered], [])
             varying = any(view.buffer.varying for view in call.views())
             call.outputs = [self.track(output, varying) for output in outputs]
             self.calls.append(call)
         return result
 
+    def _note_handlers(self) -> None:
+        self.catches = self.catches or may_be_caught(trace.__code__)
+
+    def _require_factorised(self, info: Tensor) -> None:
+        buffer = self.view(info).buffer
+        next(call for call in reversed(self.calls) if any(out.buffer is buffer for out in call.outputs)).checked = True
+        with self:
+            self.guards.forbid(info != 0)
+
     def _refuse_dynamic(self, op: Any, args: Sequence[Any]) -> None:
         if torch.Tag.dynamic_output_shape in op.tags:
-            shaping = _tensors(args)
+            shaping = tensors(args)
             if op is aten.index.Tensor:
-                shaping = [index for index in _tensors(args[1:]) if index.dtype == torch.bool]
+                shaping = [index for index in tensors(args[1:]) if index.dtype == torch.bool]
             elif op is aten.masked_select.default:
                 shaping = [args[1]]
             if any(self.tracks(tensor) for tensor in shaping):
@@ -154,7 +228,7 @@ class _Recorder(Interceptor):
 
     def _mutate(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], tracked: bool) -> Any:
         name = op.overloadpacket.__name__
-        targets = _tensors([kwargs.get("out", args[0] if args else None)])
+        targets = tensors([kwargs.get("out", args[0] if args else None)])
         if not tracked:
             for target in targets:
                 self._snapshot(target)
@@ -192,40 +266,3 @@ class _Recorder(Interceptor):
         if buffer is not None and buffer.data is not None:
             buffer.data = buffer.data.clone()
             del self.buffers[_key(tensor)]
-
-
-class _NoEscape(TorchFunctionMode):
-    """Catches the ways out of torch that bypass the dispatcher, and would freeze a value silently."""
-
-    def __init__(self, recorder: _Recorder) -> None:
-        super().__init__()
-        self.recorder = recorder
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is Tensor.__getitem__ and (indices := self._scalar_lookup(*args)):
-            return aten.index(args[0], indices)
-        if func is F.one_hot and (classes := [*args, *(kwargs or {}).values(), -1][1]) > 0:
-            # Torch's own reads the values in Python, to check their range.
-            return (args[0][..., None] == torch.arange(classes, device=args[0].device)).long()
-        read = args[:1] if func in _READS else []
-        if func in _FROM_LISTS:
-            read = tree_leaves([each for each in (*args, *(kwargs or {}).values()) if isinstance(each, list | tuple)])
-        if any(self.recorder.tracks(tensor) for tensor in _tensors(read)):
-            raise Untraceable(_BRANCHES)
-        return func(*args, **(kwargs or {}))
-
-    def _scalar_lookup(self, base: Tensor, index: Any) -> list[Tensor | None] | None:
-        """`means[z]` for a scalar z, as a list of indices. Torch would turn z into a Python int."""
-        parts = list(index) if isinstance(index, tuple) else [index]
-        scalars = [part for part in _tensors(parts) if not part.ndim and part.dtype == torch.int64]
-        if not any(self.recorder.tracks(scalar) for scalar in scalars):
-            return None
-        indices: list[Tensor | None] = []
-        for part in parts:
-            if isinstance(part, Tensor):
-                indices.append(part)
-            elif part is Ellipsis or part == slice(None):
-                indices += [None] * (base.ndim - len(parts) + 1 if part is Ellipsis else 1)
-            else:
-                return None
-        return indices

@@ -6,6 +6,7 @@ do. Unlike XᵀX, R loses no precision to columns that are far from zero or near
 """
 
 from contextlib import suppress
+from dataclasses import replace
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -107,7 +108,7 @@ class _Folding:
             self.calls.append(call)
         if graph.output.buffer in self.held:
             raise _Unfoldable
-        return Graph(graph.inputs, self.calls, graph.output).pruned()
+        return replace(graph, calls=self.calls).pruned()
 
     def _call(self, call: Call) -> Call:
         name, args, out = call.name, call.args, call.outputs[0]

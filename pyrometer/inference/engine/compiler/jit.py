@@ -26,6 +26,7 @@ def holds_eight() -> bool:
 @lru_cache(maxsize=64)
 def load(text: str) -> llvm.ExecutionEngine:
     """An engine that holds the compiled functions. They live as long as it does."""
+    llvm.check_jit_execution()  # an OSError, where a call into the code would be a segmentation fault
     cpu, features = _host()
     machine = llvm.Target.from_default_triple().create_target_machine(cpu, features, opt=2, jit=True)
     key = f"{llvm.llvm_version_info} {machine.triple} {cpu} {features} {text}"

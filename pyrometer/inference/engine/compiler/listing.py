@@ -25,19 +25,25 @@ _LONG_LOOP = 200
 
 
 class Listing(NamedTuple):
-    """Its stages run in order. Each is the name of a function in `text`, or torch's work on the arena.
+    """Its stages run in order. Each is the name of a function in `text`, or torch's work on the arena, which
+    adds to a set the lanes for which it raised.
 
     A function takes the arena, the constants, the number of chains, the output and then each input.
     """
 
     text: str
-    stages: list[str | Callable[[Tensor], None]]
+    stages: list[str | Callable[[Tensor, set[int]], None]]
     constants: Tensor
     inputs: list[tuple[int, bool]]  # each one's size, and whether it varies by chain
     size: int  # of the output
     arena_size: int
     lanes: int
     work: int
+
+    @property
+    def left_to_torch(self) -> list[str]:
+        """The names of the operations that were not compiled."""
+        return [stage.args[0].call.name for stage in self.stages if isinstance(stage, partial)]
 
     def as_json(self) -> dict[str, Any]:
         """For a listing that leaves nothing to torch."""
@@ -66,7 +72,7 @@ def listed(graph: Graph, chains: int) -> Listing:
     module = Module(lanes)
     pointers = "".join(f", ptr noalias %io{number}" for number in range(1 + len(graph.inputs)))
     parameters = f"(ptr noalias %arena, ptr noalias %constants, i64 %chains{pointers})"
-    stages: list[str | Callable[[Tensor], None]] = []
+    stages: list[str | Callable[[Tensor, set[int]], None]] = []
     for left_to_torch, stretch in groupby(loops, lambda loop: getattr(loop.steps[0], "call", None) is not None):
         if left_to_torch:
             stages += [partial(_run_in_torch, loop.steps[0], offsets) for loop in stretch]
@@ -78,7 +84,7 @@ def listed(graph: Graph, chains: int) -> Listing:
     return Listing(str(module), stages, constants, inputs, output.numel, arena_size, lanes, work)
 
 
-def _run_in_torch(kernel: Any, offsets: Mapping[Buffer, int], arena: Tensor) -> None:
+def _run_in_torch(kernel: Any, offsets: Mapping[Buffer, int], arena: Tensor, faulted: set[int]) -> None:
     held = iter(kernel.reads)
 
     def in_arena(view: View) -> Tensor:
@@ -90,7 +96,7 @@ def _run_in_torch(kernel: Any, offsets: Mapping[Buffer, int], arena: Tensor) -> 
         value = in_arena(next(held)) if view.numel else arena.new_empty(arena.shape[1], *next(held).shape)
         return value if view.buffer.dtype.is_floating_point else value.to(view.buffer.dtype)
 
-    for view, value in zip(kernel.writes, run_call(kernel.call, value_of, double=True), strict=True):
+    for view, value in zip(kernel.writes, run_call(kernel.call, value_of, True, faulted), strict=True):
         in_arena(view).copy_(value)
 
 

@@ -86,6 +86,7 @@ class Lowering:
         self.bound: dict[Buffer, tuple[View, View | Assembly]] = {}
         self.memo: dict[Any, Any] = {}
         self.unflattened: dict[Operand, View] = {}
+        self.unchecked: set[Buffer] = set()  # factors that are read even if their factorisation failed
         for buffer in inputs:
             whole = View.dense(buffer, [buffer.size])
             self.bound[buffer] = (whole, whole)

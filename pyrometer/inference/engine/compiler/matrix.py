@@ -90,25 +90,33 @@ def _sparse(low: Lowering, left: View, right: View) -> View | None:
     return sparse.product(low, rows, transposed, left.shape[0], right) if rows else None
 
 
-def cholesky(low: Lowering, x: View) -> View:
-    """The lower factor, or NaNs where the matrix is not positive definite."""
-    out = low.fresh(x.shape, x)
+def cholesky(low: Lowering, x: View) -> list[View]:
+    """The lower factor, and LAPACK's `info`: the order of the first leading minor that is not positive, or 0."""
+    out, info = low.fresh(x.shape, x), low.fresh(x.shape[:-2], x)
     low.put(out, same, 0.0)
-    low.steps.append(Kernel([out], [x], x.numel * x.shape[-1] // 3, _emit_cholesky))
-    return out
+    low.steps.append(Kernel([out, info], [x], x.numel * x.shape[-1] // 3, _emit_cholesky))
+    return [out, info]
 
 
-def _emit_cholesky(memory: Memory, out: View, x: View) -> None:
+def _emit_cholesky(memory: Memory, out: View, info: View, x: View) -> None:
     code, size = memory.code, x.shape[-1]
-    with memory.loops(x.shape[:-2]) as stack, code.loop(size) as j:
-        with code.loop(size, start=j) as i:
-            rest = code.variable(memory.load(x, *stack, i, j))
-            with code.loop(j) as k:
-                rest.set(rest.get() - memory.load(out, *stack, i, k) * memory.load(out, *stack, j, k))
-            memory.store(out, rest.get(), *stack, i, j)
-        scale = 1 / memory.load(out, *stack, j, j).intrinsic("sqrt")
-        with code.loop(size, start=j) as i:
-            memory.store(out, memory.load(out, *stack, i, j) * scale, *stack, i, j)
+    with memory.loops(x.shape[:-2]) as stack:
+        order, failed = code.variable(0), code.variable(0)
+        with code.loop(size) as j:
+            with code.loop(size, start=j) as i:
+                rest = code.variable(memory.load(x, *stack, i, j))
+                with code.loop(j) as k:
+                    rest.set(rest.get() - memory.load(out, *stack, i, k) * memory.load(out, *stack, j, k))
+                memory.store(out, rest.get(), *stack, i, j)
+            pivot = memory.load(out, *stack, j, j)
+            order.set(order.get() + 1)
+            failed.set((failed.get() | (pivot > 0)).where(failed.get(), order.get()))
+            root = pivot.intrinsic("sqrt")
+            memory.store(out, root, *stack, j, j)
+            scale = 1 / root
+            with code.loop(size, start=j + 1) as i:
+                memory.store(out, memory.load(out, *stack, i, j) * scale, *stack, i, j)
+        memory.store(info, failed.get(), *stack)
 
 
 def solve(low: Lowering, a: View, b: View, upper: bool, unit: bool) -> View:

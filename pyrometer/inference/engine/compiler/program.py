@@ -1,15 +1,19 @@
 """A compiled graph, and the calls into it."""
 
 import ctypes
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
+from math import nan
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from pyrometer.inference.engine.compiler import jit
 from pyrometer.inference.engine.compiler.listing import WORTH_A_THREAD, Listing
+from pyrometer.inference.engine.traced import EVERY_CHAIN
 
 
 class Compiled:
@@ -25,14 +29,17 @@ class Compiled:
         self.blank = torch.empty(0, dtype=torch.float64, device="cpu")
         self.arenas = [self.blank.new_empty(listing.arena_size + 1, self.lanes)]  # one for each thread
         self.pool: ThreadPoolExecutor | None = None
+        self.faulted: dict[int, set[int]] = defaultdict(set)  # lanes, by their arena's address
         self.engine = jit.load(listing.text)
         signature = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * (3 + len(self.varying)))
         self.stages: list[Callable[..., None]] = [
             signature(self.engine.get_function_address(stage))
             if isinstance(stage, str)
-            else partial(_on_arena, stage, self.arenas)
+            else partial(_on_arena, stage, self.arenas, self.faulted)
             for stage in listing.stages
         ]
+        if listing.left_to_torch:
+            self.stages.append(partial(_blank_faulted, self.faulted, self.size, self.lanes))
         self.usual = self._shapes(self.lanes)
         self.first = (self.arenas[0].data_ptr(), listing.constants.data_ptr())
 
@@ -78,5 +85,15 @@ class Compiled:
                 stage(arena, constants, chains, *shifted)
 
 
-def _on_arena(stage: Callable[[Tensor], None], arenas: list[Tensor], address: int, *_: object) -> None:
-    stage(next(arena for arena in arenas if arena.data_ptr() == address))
+def _on_arena(stage: Any, arenas: list[Tensor], faulted: dict[int, set[int]], address: int, *_: object) -> None:
+    stage(next(arena for arena in arenas if arena.data_ptr() == address), faulted[address])
+
+
+def _blank_faulted(faulted: dict[int, set[int]], size: int, lanes: int, *given: Any) -> None:
+    """The last stage: NaN for all of a lane's output, if torch raised for it."""
+    address, _, chains, output = given[:4]
+    if failed := faulted.pop(address, None):
+        numbers = ctypes.cast(output, ctypes.POINTER(ctypes.c_double))
+        for lane in range(lanes) if EVERY_CHAIN in failed else failed:
+            for row in range(size):
+                numbers[row * chains + lane] = nan

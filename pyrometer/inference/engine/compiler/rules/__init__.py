@@ -17,6 +17,8 @@ _LITERALS = (0.0, 1.0, -1.0, 2.0, 0.5)  # constants that simplify arithmetic; al
 def lower(graph: Graph, output: View) -> Lowering:
     """The steps that compute `graph` into `output`."""
     low = Lowering(graph.inputs)
+    read = {graph.output.buffer, *(view.buffer for call in graph.calls for view in call.views())}
+    low.unchecked = read & {call.outputs[0].buffer for call in graph.calls if not call.checked}
     for call in graph.calls:
         results = _apply(low, call)
         results = _leave_to_torch(low, call) if results is None else results

@@ -28,7 +28,8 @@ def _add_product(low: Lowering, out: View, x: View, left: Any, right: Any, beta:
 
 @rule("linalg_cholesky_ex")
 def _cholesky(low: Lowering, out: View, x: View, upper: bool, _: bool) -> list[View] | None:
-    return None if upper else [matrix.cholesky(low, x), low.constant(torch.zeros(()))]
+    # What LAPACK leaves in a failed factor depends on its build, so only torch can say.
+    return None if upper or out.buffer in low.unchecked else matrix.cholesky(low, x)
 
 
 @rule("linalg_solve_triangular")
