@@ -15,7 +15,7 @@ from scipy.stats import qmc
 LogDensity = Callable[[np.ndarray], np.ndarray]
 
 EDGE_MASS = 1e-8
-ALIASING = 0.04  # the error of a grid with half the nodes. The whole grid's is about the square of that, or less
+ALIASING = 0.015  # the error allowed to a grid with half the nodes, which is far more than the whole grid has
 MOST_POINTS = 150_000
 CHUNK = 2048
 
