@@ -77,6 +77,18 @@ class Code:
         self.lines += [f"br label %{tag}.again", f"{tag}.again:", f"%{tag}.next = add nsw i64 {index}, 1"]
         self.lines += [f"br label %{tag}", f"{tag}.out:"]
 
+    def amended(self, value: Lanes, rare: Lanes, amend: Callable[[], Lanes]) -> Lanes:
+        """`rare.where(amend(), value)`, with `amend` run only if some lane needs it."""
+        result, tag, bits = self.variable(value), f"rare{len(self.lines)}", f"i{self.module.lanes}"
+        needed = self.pure(f"icmp ne {bits} {self.pure(f'bitcast {self.module.flags} {rare.flag} to {bits}')}, 0")
+        unlikely = '!prof !{!"branch_weights", i32 1, i32 1000}'
+        self.lines += [f"br i1 {needed}, label %{tag}, label %{tag}.out, {unlikely}", f"{tag}:"]
+        self.known = self.known.new_child()
+        result.set(rare.where(amend(), value))
+        self.known = self.known.parents
+        self.lines += [f"br label %{tag}.out", f"{tag}.out:"]
+        return result.get()
+
     def define(self, signature: str, result: str = "void") -> str:
         return "\n".join([f"define {signature} nounwind {{", *self.head, *self.lines, f"ret {result}", "}"])
 
@@ -114,15 +126,20 @@ class Variable:
         self.code.do(f"store {self.code.module.reals} {self.code.lift(value).real}, ptr {self.pointer}")
 
 
+def _is(value: Lanes, number: float | None) -> bool:
+    """By its bits, which tell 0 from -0."""
+    return value.literal is not None and number is not None and bits_of(value.literal) == bits_of(number)
+
+
 def _arithmetic(op: str, neutral: float | None, swap: bool = False) -> Callable[[Lanes, Number], Lanes]:
     def apply(self: Lanes, other: Number) -> Lanes:
         left, right = (self.code.lift(other), self) if swap else (self, self.code.lift(other))
-        if right.literal == neutral:
+        if _is(right, neutral):
             return left
-        if left.literal == neutral and op in ("fadd", "fmul"):
+        if _is(left, neutral) and op in ("fadd", "fmul"):
             return right
-        # `contract` lets a product and a sum become one fused multiply-add. Nothing is reordered.
-        return Lanes(self.code, self.code.pure(f"{op} contract {self.code.module.reals} {left.real}, {right.real}"))
+        # Each is rounded by itself, as in torch. Fused, x * x - y * y could be negative at x = y.
+        return Lanes(self.code, self.code.pure(f"{op} {self.code.module.reals} {left.real}, {right.real}"))
 
     return apply
 
@@ -160,10 +177,11 @@ class Lanes:
     def flag(self) -> str:
         return self.name if self.is_flag else self.differs(0).name
 
-    __add__, __radd__ = _arithmetic("fadd", 0), _arithmetic("fadd", 0, swap=True)
+    __add__, __radd__ = _arithmetic("fadd", -0.0), _arithmetic("fadd", -0.0, swap=True)
     __sub__, __rsub__ = _arithmetic("fsub", 0), _arithmetic("fsub", 0, swap=True)
     __mul__, __rmul__ = _arithmetic("fmul", 1), _arithmetic("fmul", 1, swap=True)
     __truediv__, __rtruediv__ = _arithmetic("fdiv", 1), _arithmetic("fdiv", 1, swap=True)
+    fmod = _arithmetic("frem", None)
     __lt__, __le__, __gt__, __ge__ = (_comparison(test) for test in ("olt", "ole", "ogt", "oge"))
     equals, differs = _comparison("oeq"), _comparison("une")
     __and__, __or__, __xor__ = _logic("and"), _logic("or"), _logic("xor")
@@ -182,18 +200,26 @@ class Lanes:
         choices = f"{module.reals} {code.lift(yes).real}, {module.reals} {code.lift(no).real}"
         return Lanes(code, code.pure(f"select {module.flags} {self.flag}, {choices}"))
 
-    def intrinsic(self, name: str) -> Lanes:
+    def intrinsic(self, name: str, *others: Number) -> Lanes:
         module = self.code.module
         function = f"{module.reals} @llvm.{name}.v{module.lanes}f64"
-        module.parts[function] = f"declare {function}({module.reals})"
-        return Lanes(self.code, self.code.pure(f"call {function}({module.reals} {self.real})"))
+        operands = [f"{module.reals} {self.code.lift(each).real}" for each in (self, *others)]
+        module.parts[function] = f"declare {function}({', '.join([module.reals] * len(operands))})"
+        return Lanes(self.code, self.code.pure(f"call {function}({', '.join(operands)})"))
 
-    def on_bits(self, *steps: tuple[str, int]) -> Lanes:
+    def fma(self, factor: Number, term: Number) -> Lanes:
+        """`self * factor + term`, rounded once where the CPU can."""
+        return self.intrinsic("fmuladd", factor, term)
+
+    def on_bits(self, *steps: tuple[str, int | Lanes]) -> Lanes:
         """The number whose bits are this one's after some integer operations, such as `("shl", 52)`."""
         code, module = self.code, self.code.module
         bits = code.pure(f"bitcast {module.reals} {self.real} to {module.integers}")
         for op, operand in steps:
-            bits = code.pure(f"{op} {module.integers} {bits}, splat (i64 {operand})")
+            other = f"splat (i64 {operand})"
+            if isinstance(operand, Lanes):
+                other = code.pure(f"bitcast {module.reals} {operand.real} to {module.integers}")
+            bits = code.pure(f"{op} {module.integers} {bits}, {other}")
         return Lanes(code, code.pure(f"bitcast {module.integers} {bits} to {module.reals}"))
 
 

@@ -19,6 +19,14 @@ def same(x: Any) -> Any:
     return x
 
 
+def _is_beyond(x: Any, limit: Any) -> Any:
+    return abs(x) > limit
+
+
+def _unsigned_zero(x: Any) -> Any:
+    return x + 0
+
+
 @dataclass(eq=False)
 class Statement:
     """For each index of `write`: `write[i] = fn(*(read[i] for read in reads))`, combined as `combine` says.
@@ -87,6 +95,8 @@ class Lowering:
         self.memo: dict[Any, Any] = {}
         self.unflattened: dict[Operand, View] = {}
         self.unchecked: set[Buffer] = set()  # factors that are read even if their factorisation failed
+        self.compared: set[Buffer] = set()  # values whose last bit may decide a comparison or a rounding
+        self.overflows: list[View] = []  # scalars, each true where an integer has outgrown its lane
         for buffer in inputs:
             whole = View.dense(buffer, [buffer.size])
             self.bound[buffer] = (whole, whole)
@@ -140,6 +150,12 @@ class Lowering:
         self.put(result, same, NEUTRAL[combine])
         self.put(result.expand(view.shape), same, view, combine=combine)
         return result
+
+    def exact(self, integers: View, dtype: torch.dtype) -> View:
+        """`integers`, noting where they would have wrapped around in torch, or been rounded here."""
+        beyond = self.map(_is_beyond, integers, float(min(torch.iinfo(dtype).max, 2**53 - 1)))
+        self.overflows.append(self.reduce("add", beyond, range(beyond.ndim)).pick([]))
+        return self.map(_unsigned_zero, integers)
 
     def resolve(self, view: View) -> View:
         """Where the elements of one of the graph's views are to be found."""

@@ -2,12 +2,14 @@
 
 import operator
 from functools import partial
+from math import inf
 from typing import Any
 
 import numpy as np
 from scipy.sparse import coo_array
 
 from pyrometer.inference.engine.compiler import sparse
+from pyrometer.inference.engine.compiler.code import Lanes
 from pyrometer.inference.engine.compiler.emit import COMBINE, Memory
 from pyrometer.inference.engine.compiler.lowering import NEUTRAL, Kernel, Lowering, same
 from pyrometer.inference.engine.graph import Buffer, View
@@ -73,7 +75,7 @@ def _emit_product(memory: Memory, out: View, left: View, right: View) -> None:
         with code.loop(left.shape[-1]) as k:
             factor = memory.load(right, *panel[:-1], k, column)
             for row, total in enumerate(sums):
-                total.set(total.get() + memory.load(left, *panel, row, k) * factor)
+                total.set(memory.load(left, *panel, row, k).fma(factor, total.get()))
         for row, total in enumerate(sums):
             memory.store(out, total.get(), *panel, row, column)
 
@@ -87,7 +89,19 @@ def _sparse(low: Lowering, left: View, right: View) -> View | None:
         values = tall.of(tall.buffer.data).numpy()
         low.memo[_sparse, tall] = np.count_nonzero(values) < _SPARSE * values.size and sparse.by_rows(coo_array(values))
     rows = low.memo[_sparse, tall]
-    return sparse.product(low, rows, transposed, left.shape[0], right) if rows else None
+    if not rows:
+        return None
+    # The zeros are skipped, but in torch they turn an infinite factor into NaN. Rows that meet it are not finite.
+    spoilt = low.reduce("add", low.map(_times_zero, right), [0])
+    return low.map(_spoil, sparse.product(low, rows, transposed, left.shape[0], right), spoilt)
+
+
+def _times_zero(x: Lanes) -> Lanes:
+    return x * 0
+
+
+def _spoil(x: Lanes, zero_or_nan: Lanes) -> Lanes:
+    return (abs(x) < inf).where(x + zero_or_nan, x)
 
 
 def cholesky(low: Lowering, x: View) -> list[View]:
@@ -106,7 +120,7 @@ def _emit_cholesky(memory: Memory, out: View, info: View, x: View) -> None:
             with code.loop(size, start=j) as i:
                 rest = code.variable(memory.load(x, *stack, i, j))
                 with code.loop(j) as k:
-                    rest.set(rest.get() - memory.load(out, *stack, i, k) * memory.load(out, *stack, j, k))
+                    rest.set((-memory.load(out, *stack, i, k)).fma(memory.load(out, *stack, j, k), rest.get()))
                 memory.store(out, rest.get(), *stack, i, j)
             pivot = memory.load(out, *stack, j, j)
             order.set(order.get() + 1)
@@ -133,7 +147,7 @@ def _emit_solve(unit: bool, memory: Memory, out: View, a: View, b: View) -> None
     with memory.loops(b.shape) as (*stack, i, column):
         rest = code.variable(memory.load(b, *stack, i, column))
         with code.loop(i) as k:
-            rest.set(rest.get() - memory.load(a, *stack, i, k) * memory.load(out, *stack, k, column))
+            rest.set((-memory.load(a, *stack, i, k)).fma(memory.load(out, *stack, k, column), rest.get()))
         memory.store(out, rest.get() / (1 if unit else memory.load(a, *stack, i, i)), *stack, i, column)
 
 

@@ -31,6 +31,10 @@ def by_rows(matrix: coo_array) -> Rows:
     places = np.arange(rows.nnz) + np.repeat(width * starts[:-1] - rows.indptr[:-1], counts)
     columns, values = np.zeros((starts[-1] + 1, width), kind), np.zeros((starts[-1] + 1, width))
     columns.flat[places], values.flat[places] = rows.indices, rows.data
+    # Padding repeats a column of its row, where 0 × ∞ spoils only what is already not finite.
+    padding = np.ones(columns.shape, bool)
+    padding.flat[places] = False
+    columns = np.where(padding, columns[:, :1], columns)
     tensors = [torch.from_numpy(each) for each in (starts, columns.view(np.int64)[:, 0], values)]
     return Rows(*(View.dense(Buffer(each.numel(), each.dtype, False, each.flatten()), each.shape) for each in tensors))
 
@@ -56,8 +60,8 @@ def _emit(transposed: bool, memory: Memory, out: View, starts: View, columns: Vi
                 place = Index(code, code.pure(f"and i64 {code.pure(f'lshr i64 {word}, {k * bits}')}, {2**bits - 1}"))
                 value = memory.load(values, group, k)
                 if given is None:
-                    total.set(total.get() + value * memory.load(right, place, column))
+                    total.set(value.fma(memory.load(right, place, column), total.get()))
                 else:
-                    memory.store(out, memory.load(out, place, column) + value * given, place, column)
+                    memory.store(out, value.fma(given, memory.load(out, place, column)), place, column)
         if given is None:
             memory.store(out, sum((total.get() for total in sums[1:]), sums[0].get()), row, column)

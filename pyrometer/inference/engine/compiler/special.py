@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from math import factorial, inf, nan, pi, sqrt
 from math import log as ln
+from sys import float_info
 
 from pyrometer.inference.engine.compiler.code import Lanes, Number, bits_of, subroutine
 
@@ -10,6 +11,7 @@ _LN2_HIGH = 0.693145751953125  # few enough bits that its product with an expone
 _LN2_LOW = 1.42860682030941723212e-6
 _ROUNDER = 1.5 * 2**52  # adding it leaves the nearest integer in a number's lowest bits
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730)  # B₂, B₄, ...
+_EXP = [1 / factorial(k) for k in range(12)]
 _SHIFT = 8  # from here up, the asymptotic series below have converged
 
 
@@ -17,7 +19,7 @@ def _polynomial(x: Lanes, coefficients: Sequence[Number]) -> Lanes:
     """Σ cₖ xᵏ by Estrin's scheme, whose products do not wait on one another."""
     if len(coefficients) == 1:
         return x.code.lift(coefficients[0])
-    pairs = [low + x * high for low, high in zip(coefficients[::2], coefficients[1::2], strict=False)]
+    pairs = [x.fma(high, low) for low, high in zip(coefficients[::2], coefficients[1::2], strict=False)]
     terms = [*pairs, *coefficients[2 * len(pairs) :]]
     return _polynomial(x * x if len(terms) > 1 else x, terms)
 
@@ -27,11 +29,11 @@ def _twice_atanh(s: Lanes, terms: int) -> Lanes:
     return s * _polynomial(s * s, [2 / (2 * k + 1) for k in range(terms)])
 
 
-def at_least(x: Lanes, low: Number) -> Lanes:
+def at_least(x: Lanes, low: float) -> Lanes:
     return (x < low).where(low, x)
 
 
-def at_most(x: Lanes, high: Number) -> Lanes:
+def at_most(x: Lanes, high: float) -> Lanes:
     return (x > high).where(high, x)
 
 
@@ -47,24 +49,65 @@ def sign(x: Lanes) -> Lanes:
     return (x > 0) - (x < 0)
 
 
+def is_whole(x: Lanes) -> Lanes:
+    return x.intrinsic("floor").equals(x)
+
+
+def _reduced(x: Lanes, bias: int) -> tuple[Lanes, Lanes]:
+    """eʳ, and a number whose lowest bits are n + bias, where x = n ln 2 + r and |r| ≤ ln 2 / 2."""
+    rounded = x.fma(1 / ln(2), _ROUNDER + bias)
+    n = rounded - (_ROUNDER + bias)
+    return _polynomial(n.fma(-_LN2_LOW, n.fma(-_LN2_HIGH, x)), _EXP), rounded
+
+
+def _scaled(x: Lanes, rounded: Lanes) -> Lanes:
+    """2ⁿ x, where `rounded` ends in n + 2046. Two factors reach the subnormals and the largest numbers alike."""
+    half = rounded.on_bits(("lshr", 1))
+    return x * half.on_bits(("shl", 52)) * rounded.on_bits(("sub", half), ("shl", 52))
+
+
 @subroutine
 def exp(x: Lanes) -> Lanes:
-    """2ⁿ eʳ with |r| ≤ ln 2 / 2. At the two limits the exponent's bits spell exactly 0 and infinity."""
-    x = at_least(at_most(x, 710), -709.1)
-    rounded = x * (1 / ln(2)) + _ROUNDER
-    n = rounded - _ROUNDER
-    r = x - n * _LN2_HIGH - n * _LN2_LOW
-    return _polynomial(r, [1 / factorial(k) for k in range(12)]) * rounded.on_bits(("add", 1023), ("shl", 52))
+    """At the lower limit the factors' bits spell exactly 0, which spares the CPU an underflow."""
+    return _scaled(*_reduced(at_least(at_most(x, 710), -2046 * ln(2)), 2046))
+
+
+@subroutine
+def exp_of_negative(x: Lanes) -> Lanes:
+    """A cheaper `exp`, for x ≤ 0."""
+    fraction, rounded = _reduced(at_least(x, -1087 * ln(2)), 1087)
+    return fraction * (rounded.on_bits(("shl", 52)) * 2.0**-64)
+
+
+@subroutine
+def exp2(x: Lanes) -> Lanes:
+    """Exact at whole numbers."""
+    x = at_least(at_most(x, 1025), -2046)
+    rounded = x + (_ROUNDER + 2046)
+    return _scaled(_polynomial((x - (rounded - (_ROUNDER + 2046))) * ln(2), _EXP), rounded)
+
+
+def _split(x: Lanes) -> tuple[Lanes, Lanes]:
+    """n and log m, where x = 2ⁿ m and √½ ≤ m < √2. Where x is not positive and finite, n is its logarithm."""
+    subnormal = x < float_info.min
+    normal, carry = subnormal.where(x * 2.0**54, x), ("add", bits_of(1.0) - bits_of(sqrt(0.5)))
+    n = normal.on_bits(carry, ("lshr", 52), ("or", bits_of(2.0**52))) - subnormal.where(2.0**52 + 1077, 2.0**52 + 1023)
+    m = normal.on_bits(carry, ("and", (1 << 52) - 1), ("add", bits_of(sqrt(0.5))))
+    n = (x > 0).where((x < inf).where(n, inf), x.equals(0).where(-inf, nan))
+    return n, _twice_atanh((m - 1) / (m + 1), 9)
 
 
 @subroutine
 def log(x: Lanes) -> Lanes:
-    """n ln 2 + log m, where x = 2ⁿ m and √½ ≤ m < √2."""
-    carry = ("add", bits_of(1.0) - bits_of(sqrt(0.5)))
-    n = x.on_bits(carry, ("lshr", 52), ("or", bits_of(2.0**52))) - (2.0**52 + 1023)
-    m = x.on_bits(carry, ("and", (1 << 52) - 1), ("add", bits_of(sqrt(0.5))))
-    usual = n * ln(2) + _twice_atanh((m - 1) / (m + 1), 9)
-    return (x > 0).where((x < inf).where(usual, inf), x.equals(0).where(-inf, nan))
+    n, rest = _split(x)
+    return n.fma(ln(2), rest)
+
+
+@subroutine
+def log2(x: Lanes) -> Lanes:
+    """Exact at powers of 2."""
+    n, rest = _split(x)
+    return rest.fma(1 / ln(2), n)
 
 
 @subroutine
@@ -78,19 +121,27 @@ def expm1(x: Lanes) -> Lanes:
     return (abs(x) < 0.3).where(x * _polynomial(x, [1 / factorial(k + 1) for k in range(12)]), exp(x) - 1)
 
 
-def softplus(x: Lanes) -> Lanes:
-    small = exp(-abs(x))
-    return at_least(x, 0) + _twice_atanh(small / (2 + small), 13)
+def softplus(x: Lanes, negated: bool = False) -> Lanes:
+    """log(1 + eˣ), or log(1 + e⁻ˣ). These two and the sigmoids share one exponential."""
+    small = exp_of_negative(-abs(x))
+    ratio = small / (2 + small)
+    series = _polynomial(ratio * ratio, [2 / (2 * k + 1) for k in range(13)])
+    return ratio.fma(series, at_least(-x if negated else x, 0))
+
+
+def logistic(x: Lanes) -> Lanes:
+    small = exp_of_negative(-abs(x))
+    return (x < 0).where(small, 1) / (1 + small)
 
 
 def sigmoid(x: Lanes) -> Lanes:
-    small = exp(-abs(x))
-    return (x < 0).where(small, 1) / (1 + small)
+    """Torch's is 1 / (1 + e⁻ˣ), and so 0 once that overflows."""
+    return (x < -ln(float_info.max)).where(0, logistic(x))
 
 
 def tanh(x: Lanes) -> Lanes:
     drop = expm1(-2 * abs(x))
-    return (x < 0).where(drop, -drop) / (2 + drop)
+    return (drop / (2 + drop)).intrinsic("copysign", x)
 
 
 def logaddexp(x: Lanes, y: Lanes) -> Lanes:
@@ -99,38 +150,67 @@ def logaddexp(x: Lanes, y: Lanes) -> Lanes:
 
 def power(x: Lanes, y: Lanes) -> Lanes:
     if y.literal is not None and 2 * y.literal in range(-16, 17):
-        whole, half = divmod(abs(y.literal), 1)
-        result = x.intrinsic("sqrt") if half else x.code.lift(1)
-        for _ in range(int(whole)):
-            result = result * x
-        return result if y.literal >= 0 else 1 / result
-    size = exp(y * log(abs(x)))
-    odd = (y / 2).intrinsic("floor").differs(y / 2)
-    negative = y.intrinsic("floor").equals(y).where(odd.where(-size, size), nan)
-    return (y.equals(0) | x.equals(1)).where(1, (x < 0).where(negative, size))
+        return _small_power(x, y.literal)
+    size = abs(x).equals(1).where(y.equals(y).where(1, y), exp(y * log(abs(x))))
+    signed = (is_whole(y) & ~is_whole(y * 0.5)).where(size.intrinsic("copysign", x), size)
+    value = (y.equals(0) | x.equals(1)).where(1, ((x < 0) & (x > -inf) & ~is_whole(y)).where(nan, signed))
+    # Whole powers of whole numbers must be exact, as they may be rounded or compared next.
+    return x.code.amended(value, is_whole(x) & is_whole(y) & (abs(x) > 1), lambda: x.intrinsic("pow", y))
+
+
+def _small_power(x: Lanes, y: float) -> Lanes:
+    """By products, for a multiple of ½. Torch takes a bare square root at ±½, and C's `pow` at other halves."""
+    if abs(y) == 0.5:
+        return x.intrinsic("sqrt") if y > 0 else 1 / x.intrinsic("sqrt")
+    if y == -2:
+        return 1 / (x * x)
+    whole, half = divmod(abs(y), 1)
+    if half:
+        x = (x.equals(0) | x.equals(-inf)).where(abs(x), x)
+    result = x.intrinsic("sqrt") if half else x.code.lift(1)
+    if y < 0:  # first, so that nothing overflows on the way to a subnormal result
+        x, result = 1 / x, 1 / result
+    for _ in range(int(whole)):
+        result = result * x
+    return result
 
 
 def _shifted(x: Lanes) -> tuple[Lanes, Lanes, Lanes]:
-    """x + n ≥ 8, with the product x (x + 1) ... (x + n - 1) and its derivative."""
+    """x + n ≥ 8, with the product x (x + 1) ... (x + n - 1) and its derivative. For x ≥ 0."""
     product, slope = x, x.code.lift(1)
     for k in range(1, _SHIFT):
-        product, slope = product * (x + k), slope * (x + k) + product
+        product, slope = product * (x + k), slope.fma(x + k, product)
     small = x < _SHIFT
-    return (x < -1).where(nan, small.where(x + _SHIFT, x)), small.where(product, 1), small.where(slope, 0)
+    return small.where(x + _SHIFT, x), small.where(product, 1), small.where(slope, 0)
+
+
+def _sine(turn: Lanes) -> Lanes:
+    """sin(π turn) / π, for |turn| ≤ ½."""
+    return turn * _polynomial(turn * turn, [(-pi * pi) ** k / factorial(2 * k + 1) for k in range(11)])
 
 
 @subroutine
 def lgamma(x: Lanes) -> Lanes:
-    """Stirling's series. Below -1 it is NaN but at the poles, where a count has passed its total."""
-    y, product, _ = _shifted(x)
+    """Stirling's series; and below 0, Γ(x) Γ(-x) = -π / (x sin πx)."""
+    y, product, _ = _shifted(abs(x))
     series = [b / (2 * k * (2 * k - 1)) for k, b in enumerate(_BERNOULLI, 1)]
-    value = (y - 0.5) * log(y) - y + ln(2 * pi) / 2 + _polynomial(1 / (y * y), series) / y - log(abs(product))
-    pole = x.equals(inf) | ((x < 0) & x.equals(x.intrinsic("floor")))
-    return (x.equals(1) | x.equals(2)).where(0, pole.where(inf, value))
+    value = (y - 0.5).fma(log(y) - 1, (ln(2 * pi) - 1) / 2) + _polynomial(1 / (y * y), series) / y - log(product)
+
+    def reflected() -> Lanes:
+        return is_whole(x).where(inf, -log(-x) - log(abs(_sine(x - x.intrinsic("roundeven")))) - value)
+
+    return x.code.amended((x.equals(1) | x.equals(2)).where(0, value), x < 0, reflected)
 
 
 @subroutine
 def digamma(x: Lanes) -> Lanes:
-    y, product, slope = _shifted(x)
+    """The derivative of that series; and below 0, ψ(x) = ψ(1 - x) - π cot πx."""
+    y, product, slope = _shifted((x < 0).where(1 - x, x))
     series = [0, *(b / (2 * k) for k, b in enumerate(_BERNOULLI, 1))]
-    return log(y) - 0.5 / y - _polynomial(1 / (y * y), series) - slope / product
+    value = log(y) - 0.5 / y - _polynomial(1 / (y * y), series) - slope / product
+
+    def reflected() -> Lanes:
+        turn = x - x.intrinsic("roundeven")
+        return is_whole(x).where(nan, value - pi * _sine(0.5 - abs(turn)) / _sine(turn))
+
+    return x.code.amended(value, x < 0, reflected)

@@ -63,8 +63,7 @@ def _flip(low: Lowering, out: View, x: View, dims: list[int]) -> View:
 
 @rule(WRITE, raw=True)
 def _write(low: Lowering, out: View, target: View, value: View) -> Assembly | None:
-    dtypes = (value.buffer.dtype, target.buffer.dtype)
-    source = low.resolve(value) if dtypes[0] == dtypes[1] else convert(low, target, low.resolve(value))
+    source = convert(low, target, value)
     assembly = Assembly([], from_zero=False)
     if target.numel < out.numel:
         assembly = low.starting_from(out, out._replace(buffer=target.buffer))

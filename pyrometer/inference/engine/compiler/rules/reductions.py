@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from pyrometer.inference.engine.compiler import matrix, special
+from pyrometer.inference.engine.compiler.code import Lanes
 from pyrometer.inference.engine.compiler.lowering import Lowering
 from pyrometer.inference.engine.compiler.rules.elementwise import truth
 from pyrometer.inference.engine.compiler.rules.table import Rule, rule
@@ -50,8 +51,14 @@ def _mean(low: Lowering, out: View, x: View, *options: Any) -> View:
     return low.map(operator.truediv, _reduction("add")(low, out, x, *options), x.numel / max(out.numel, 1))
 
 
+def _position(x: Lanes, best: Lanes, position: Lanes, last: Lanes) -> Lanes:
+    """NaN counts as the extreme."""
+    return (x.equals(best) | x.differs(x)).where(position, last)
+
+
 def _extreme(combine: str, position_only: bool) -> Rule:
     def apply(low: Lowering, out: View, x: View, dim: Any = None, *_: Any) -> Any:
+        dim = 0 if position_only and x.ndim == 1 else dim
         if dim is None:
             return None if position_only else _reduction(combine)(low, out, x)
         if isinstance(dim, View) or not x.ndim:
@@ -59,7 +66,7 @@ def _extreme(combine: str, position_only: bool) -> Rule:
         [dim] = _dims(x, dim)
         best, last = low.reduce(combine, x, [dim]), x.shape[dim] - 1
         order = low.constant(torch.arange(last + 1).reshape(-1, *[1] * (x.ndim - 1 - dim)))
-        first = low.reduce("min", low.map(lambda x, best, i: x.equals(best).where(i, last), x, best, order), [dim])
+        first = low.reduce("min", low.map(_position, x, best, order, last), [dim])
         return [_kept(result, [dim], out) for result in ([first] if position_only else [best, first])]
 
     return apply
@@ -71,21 +78,23 @@ for _combine in ("max", "min"):
 
 
 def _shifted_exp(low: Lowering, x: View, dims: Sequence[int]) -> tuple[View, View, View]:
-    """A shift that keeps exp(x - shift) from overflowing, those terms, and their sum."""
-    shift = low.map(lambda top: (abs(top) < inf).where(top, 0), low.reduce("max", x, dims))
-    terms = low.map(lambda x, shift: special.exp(x - shift), x, shift)
-    return shift, terms, low.reduce("add", terms, dims)
+    """The largest element, exp(x - largest), and their sum. As in torch, the sum is NaN if the largest is infinite."""
+    top = low.reduce("max", x, dims)
+    terms = low.map(lambda x, top: special.exp_of_negative(x - top), x, top)
+    return top, terms, low.reduce("add", terms, dims)
 
 
 @rule("logsumexp")
 def _logsumexp(low: Lowering, out: View, x: View, dims: Any, *_: Any) -> View:
-    shift, _, total = _shifted_exp(low, x, _dims(x, dims))
-    return _kept(low.map(lambda shift, total: shift + special.log(total), shift, total), _dims(x, dims), out)
+    top, _, total = _shifted_exp(low, x, _dims(x, dims))
+    result = low.map(lambda top, total: (abs(top) < inf).where(top + special.log(total), top), top, total)
+    return _kept(result, _dims(x, dims), out)
 
 
 @rule("_log_softmax")
 def _log_softmax(low: Lowering, out: View, x: View, dim: int, _: bool) -> View:
-    return low.map(operator.sub, x, _logsumexp(low, x, x, dim))
+    top, _terms, total = _shifted_exp(low, x, _dims(x, dim))
+    return low.map(lambda x, top, log_total: x - top - log_total, x, top, low.map(special.log, total))
 
 
 @rule("_softmax")
