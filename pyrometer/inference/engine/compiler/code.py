@@ -77,16 +77,23 @@ class Code:
         self.lines += [f"br label %{tag}.again", f"{tag}.again:", f"%{tag}.next = add nsw i64 {index}, 1"]
         self.lines += [f"br label %{tag}", f"{tag}.out:"]
 
-    def amended(self, value: Lanes, rare: Lanes, amend: Callable[[], Lanes]) -> Lanes:
-        """`rare.where(amend(), value)`, with `amend` run only if some lane needs it."""
-        result, tag, bits = self.variable(value), f"rare{len(self.lines)}", f"i{self.module.lanes}"
+    @contextmanager
+    def if_any(self, rare: Lanes) -> Iterator[None]:
+        """A branch that all lanes take if one needs it."""
+        tag, bits = f"rare{len(self.lines)}", f"i{self.module.lanes}"
         needed = self.pure(f"icmp ne {bits} {self.pure(f'bitcast {self.module.flags} {rare.flag} to {bits}')}, 0")
         unlikely = '!prof !{!"branch_weights", i32 1, i32 1000}'
         self.lines += [f"br i1 {needed}, label %{tag}, label %{tag}.out, {unlikely}", f"{tag}:"]
         self.known = self.known.new_child()
-        result.set(rare.where(amend(), value))
+        yield
         self.known = self.known.parents
         self.lines += [f"br label %{tag}.out", f"{tag}.out:"]
+
+    def amended(self, value: Lanes, rare: Lanes, amend: Callable[[], Lanes]) -> Lanes:
+        """`rare.where(amend(), value)`, at no cost unless some lane needs it."""
+        result = self.variable(value)
+        with self.if_any(rare):
+            result.set(rare.where(amend(), value))
         return result.get()
 
     def define(self, signature: str, result: str = "void") -> str:

@@ -2,14 +2,12 @@
 
 import operator
 from functools import partial
-from math import inf
 from typing import Any
 
 import numpy as np
 from scipy.sparse import coo_array
 
 from pyrometer.inference.engine.compiler import sparse
-from pyrometer.inference.engine.compiler.code import Lanes
 from pyrometer.inference.engine.compiler.emit import COMBINE, Memory
 from pyrometer.inference.engine.compiler.lowering import NEUTRAL, Kernel, Lowering, same
 from pyrometer.inference.engine.graph import Buffer, View
@@ -89,19 +87,7 @@ def _sparse(low: Lowering, left: View, right: View) -> View | None:
         values = tall.of(tall.buffer.data).numpy()
         low.memo[_sparse, tall] = np.count_nonzero(values) < _SPARSE * values.size and sparse.by_rows(coo_array(values))
     rows = low.memo[_sparse, tall]
-    if not rows:
-        return None
-    # The zeros are skipped, but in torch they turn an infinite factor into NaN. Rows that meet it are not finite.
-    spoilt = low.reduce("add", low.map(_times_zero, right), [0])
-    return low.map(_spoil, sparse.product(low, rows, transposed, left.shape[0], right), spoilt)
-
-
-def _times_zero(x: Lanes) -> Lanes:
-    return x * 0
-
-
-def _spoil(x: Lanes, zero_or_nan: Lanes) -> Lanes:
-    return (abs(x) < inf).where(x + zero_or_nan, x)
+    return sparse.dense_product(low, rows, transposed, left.shape[0], right) if rows else None
 
 
 def cholesky(low: Lowering, x: View) -> list[View]:

@@ -12,6 +12,15 @@ def _intrinsic(name: str) -> Callable[[Lanes], Lanes]:
     return lambda x: x.intrinsic(name)
 
 
+def _add(x: Lanes, y: Lanes, alpha: Lanes) -> Lanes:
+    """Torch fuses this product, too."""
+    return x + y if alpha.literal == 1 else alpha.fma(y, x)
+
+
+def _subtract(x: Lanes, y: Lanes, alpha: Lanes) -> Lanes:
+    return x - y if alpha.literal == 1 else (-alpha).fma(y, x)
+
+
 def _divide(x: Lanes, y: Lanes, rounding: str | None = None) -> Lanes:
     if rounding == "floor":
         return _floor_divide(x, y)
@@ -73,15 +82,15 @@ def cross_entropy(logit: Lanes, target: Lanes) -> Lanes:
 
 
 POINTWISE: dict[str, Callable[..., Lanes]] = {
-    "add": lambda x, y, alpha: x + alpha * y,
-    "sub": lambda x, y, alpha: x - alpha * y,
-    "rsub": lambda x, y, alpha: y - alpha * x,
+    "add": _add,
+    "sub": _subtract,
+    "rsub": lambda x, y, alpha: _subtract(y, x, alpha),
     "mul": operator.mul,
     "div": _divide,
     "floor_divide": _floor_divide,
     "remainder": _remainder,
     "fmod": Lanes.fmod,
-    "addcmul": lambda x, y, z, value: x + value * y * z,
+    "addcmul": lambda x, y, z, value: (value * y).fma(z, x),
     "addcdiv": lambda x, y, z, value: x + value * y / z,
     "lerp": _lerp,
     "neg": operator.neg,

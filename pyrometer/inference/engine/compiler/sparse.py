@@ -1,13 +1,15 @@
 """Products with a constant matrix that is mostly zeros, such as a spline basis."""
 
+from collections.abc import Iterator
 from functools import partial
+from math import inf, nan
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from scipy.sparse import coo_array
 
-from pyrometer.inference.engine.compiler.code import Index
+from pyrometer.inference.engine.compiler.code import Index, Lanes
 from pyrometer.inference.engine.compiler.emit import Memory
 from pyrometer.inference.engine.compiler.lowering import Kernel, Lowering, same
 from pyrometer.inference.engine.graph import Buffer, View
@@ -39,29 +41,77 @@ def by_rows(matrix: coo_array) -> Rows:
     return Rows(*(View.dense(Buffer(each.numel(), each.dtype, False, each.flatten()), each.shape) for each in tensors))
 
 
-def product(low: Lowering, rows: Rows, transposed: bool, size: int, right: View) -> View:
-    """`rows @ right`, or `rows.T @ right`, which has `size` rows."""
+def product(low: Lowering, rows: Rows, transposed: bool, size: int, right: View, start: View | None = None) -> View:
+    """`start + rows @ right`, or with `rows.T`, which has `size` rows. `start` is one row, and 0 if not given."""
     out = low.fresh([size, right.shape[1]], right)
+    start = start or low.constant(torch.zeros(1, right.shape[1]))
     if transposed:
-        low.put(out, same, 0.0)
-    low.steps.append(Kernel([out], [*rows, right], rows.values.numel * right.shape[1], partial(_emit, transposed)))
+        low.put(out, same, start)
+    work = rows.values.numel * right.shape[1]
+    low.steps.append(Kernel([out], [*rows, right, start], work, partial(_emit, transposed)))
     return out
 
 
-def _emit(transposed: bool, memory: Memory, out: View, starts: View, columns: View, values: View, right: View) -> None:
-    code, width = memory.code, values.shape[1]
+def dense_product(low: Lowering, rows: Rows, transposed: bool, size: int, right: View) -> View:
+    """`product`, for a matrix that torch holds dense. The zeros that are skipped here turn NaN and ∞ into NaN there."""
+    infinities = low.reduce("add", low.map(_one_if_infinite, right), [0])
+    out = product(low, rows, transposed, size, right, low.map(_times_zero, infinities))
+    met = low.fresh(out.shape, right)
+    low.steps.append(Kernel([out, met], [*rows, right, infinities], 0, partial(_emit_infinite, transposed)))
+    return out
+
+
+def _times_zero(x: Lanes) -> Lanes:
+    return x * 0
+
+
+def _one_if_infinite(x: Lanes) -> Lanes:
+    """NaN stays NaN."""
+    return abs(x).equals(inf).where(1, x * 0)
+
+
+def _entries(memory: Memory, rows: Rows, row: Index | int) -> Iterator[tuple[int, Index, Lanes]]:
+    """A loop over the row's groups, around each entry's place in its group, its column and its value."""
+    code, width = memory.code, rows.values.shape[1]
     bits = 64 // width
-    with memory.loops([starts.shape[0] - 1, out.shape[1]]) as (row, column):
-        given = memory.load(right, row, column) if transposed else None
-        sums = [code.variable(0) for _ in range(width)]  # several, so that none waits on the last
-        with code.loop(memory.integer(starts, row + 1), start=memory.integer(starts, row)) as group:
-            word = memory.integer(columns, group)
-            for k, total in enumerate(sums):
-                place = Index(code, code.pure(f"and i64 {code.pure(f'lshr i64 {word}, {k * bits}')}, {2**bits - 1}"))
-                value = memory.load(values, group, k)
-                if given is None:
-                    total.set(value.fma(memory.load(right, place, column), total.get()))
-                else:
-                    memory.store(out, value.fma(given, memory.load(out, place, column)), place, column)
-        if given is None:
+    with code.loop(memory.integer(rows.starts, row + 1), start=memory.integer(rows.starts, row)) as group:
+        word = memory.integer(rows.columns, group)
+        for k in range(width):
+            place = Index(code, code.pure(f"and i64 {code.pure(f'lshr i64 {word}, {k * bits}')}, {2**bits - 1}"))
+            yield k, place, memory.load(rows.values, group, k)
+
+
+def _emit(transposed: bool, memory: Memory, out: View, *reads: View) -> None:
+    rows, (right, start) = Rows(*reads[:3]), reads[3:]
+    with memory.loops([rows.starts.shape[0] - 1, out.shape[1]]) as (row, column):
+        if transposed:
+            given = memory.load(right, row, column)
+            for _, place, value in _entries(memory, rows, row):
+                memory.store(out, value.fma(given, memory.load(out, place, column)), place, column)
+        else:
+            firsts = [memory.load(start, 0, column), *[0] * (rows.values.shape[1] - 1)]
+            sums = [memory.code.variable(first) for first in firsts]  # several, so that none waits on the last
+            for k, place, value in _entries(memory, rows, row):
+                sums[k].set(value.fma(memory.load(right, place, column), sums[k].get()))
             memory.store(out, sum((total.get() for total in sums[1:]), sums[0].get()), row, column)
+
+
+def _emit_infinite(transposed: bool, memory: Memory, out: View, met: View, *reads: View) -> None:
+    """Where `right` has infinities: a row whose entries meet them all is their sum, and any other is NaN."""
+    code, rows, (right, infinities) = memory.code, Rows(*reads[:3]), reads[3:]
+    with code.loop(out.shape[1]) as column:
+        count = memory.load(infinities, 0, column)
+        with code.if_any(count > 0):
+            with code.loop(out.shape[0]) as i:
+                memory.store(out, (count > 0).where(0, memory.load(out, i, column)), i, column)
+                memory.store(met, code.lift(0), i, column)
+            with code.loop(rows.starts.shape[0] - 1) as row:
+                for _, place, value in _entries(memory, rows, row):
+                    i, k = (place, row) if transposed else (row, place)
+                    factor, total = memory.load(right, k, column), memory.load(out, i, column)
+                    meets = (count > 0) & abs(factor).equals(inf) & value.differs(0)
+                    memory.store(out, meets.where(total + value * factor, total), i, column)
+                    memory.store(met, memory.load(met, i, column) + meets, i, column)
+            with code.loop(out.shape[0]) as i:
+                missed = memory.load(met, i, column) < count
+                memory.store(out, missed.where(nan, memory.load(out, i, column)), i, column)
