@@ -192,6 +192,11 @@ class Batched:
         # One chain at a time, the trace runs the function's own kernels, and so rounds as it does.
         if not probes.closely(got) and not probes.closely(probes.run(Traced(graph).in_turn)):
             raise Untraceable(_UNFAITHFUL)
+        # Float32's tolerance is wide enough to hide a draw from a generator that the tracer cannot see.
+        if probes.dtype == torch.float32 and not inputs[0].is_cuda and not probes.to_rounding(got):
+            again = self._plain.one(probes.inputs, 0)
+            if not torch.allclose(again, probes.wanted[:, 0], 1e-6, 1e-6, equal_nan=True):
+                raise Untraceable(_UNFAITHFUL)
         self._watch(candidate, probes, got)
         if compiled:
             program, may_fault = self._use(compiled), graph.guarded or bool(compiled.listing.left_to_torch)
@@ -206,11 +211,6 @@ class Batched:
         chains = list(results)
         dtypes = {output.buffer.dtype for call in graph.calls for output in call.outputs}
         dtype = torch.float32 if torch.float32 in dtypes else torch.float64
-        # Float32's tolerance is wide enough to hide a draw from a generator that the tracer cannot see.
-        if dtype == torch.float32 and not inputs[0].is_cuda and self.checked:
-            again, first = self._plain.one(inputs, chains[0]), results[chains[0]]
-            if not torch.allclose(again, first, 1e-6, 1e-6, equal_nan=True):
-                raise Untraceable(_UNFAITHFUL)
         picked = [torch.stack([each[:, c] for c in chains], 1) if each.ndim == 2 else each for each in inputs]
         return Probes(picked, torch.stack(list(results.values()), 1), self._plain.gives, dtype, graph.catches)
 

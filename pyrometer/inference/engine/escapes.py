@@ -19,6 +19,7 @@ BRANCHES = "it reads a latent's value in Python (an if, item(), tolist() or nump
 _READS = {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.__float__, Tensor.__int__}
 _READS |= {Tensor.data_ptr, Tensor.untyped_storage, Tensor.storage, Tensor.__reduce_ex__, Tensor.apply_, Tensor.map_}
 _FROM_LISTS = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor, Tensor.new)
+_QUANTILES = {torch.quantile, torch.nanquantile, Tensor.quantile, Tensor.nanquantile}
 _BACKWARD = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
 
 
@@ -42,8 +43,10 @@ class NoEscape(TorchFunctionMode):
             return torch.ops.aten.index(args[0], indices)
         if func is F.one_hot and (classes := [*args, *kwargs.values(), -1][1]) > 0 and self.recorder.tracks(args[0]):
             # Torch's own reads the values in Python, to check their range.
-            labels = self.recorder.labels(args[0], classes)
+            labels = self.recorder.require_within(args[0], 0, classes - 1)
             return (labels[..., None] == torch.arange(classes, device=labels.device)).long()
+        if func in _QUANTILES and isinstance(q := kwargs.get("q", args[1:2] and args[1]), Tensor):
+            self.recorder.require_within(q.detach(), 0, 1)  # torch skips this check under a dispatch mode
         if func in _BACKWARD:
             return self._backward(func, args, kwargs)
         if func is Tensor.register_hook:

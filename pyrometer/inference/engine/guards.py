@@ -22,7 +22,8 @@ _DIVISIONS = {"div", "floor_divide", "remainder", "fmod"}
 _ITERATIVE = {"_linalg_eigh", "_linalg_svd", "linalg_lstsq", "linalg_pinv", "linalg_matrix_exp"}
 GUARDED = _FROM_ZERO | _NLL | _DIVISIONS | _ITERATIVE | {"index", "index_put", "index_fill", "take", "put"}
 GUARDED |= {"embedding", "embedding_dense_backward", "binary_cross_entropy"}
-_RERAISING = {"torch", "pyro", "pyrometer", "contextlib"}  # their handlers only clean up, explain, or give NaN
+# Their handlers only clean up, explain, or give NaN.
+_RERAISING = {"torch", "pyro", "opt_einsum", "pyrometer", "contextlib"}
 
 
 class Guards:
@@ -55,7 +56,9 @@ class Guards:
         x = next(iter(args.values()))
         if name in _FROM_ZERO or name == "index_fill":
             size = x.shape[args["dim"]] if x.ndim else 1
-            return {"index": self.within(args["index"], 0 if name in _FROM_ZERO else -size, size - 1)}
+            if name == "index_fill":  # under vmap, a negative index would fill the chain before
+                return {"index": self.within(args["index"], -size, size - 1) % max(size, 1)}
+            return {"index": self.within(args["index"], 0, size - 1)}
         if name in ("index", "index_put"):
             return {"indices": self._indices(x, args["indices"])}
         if name in ("take", "put"):

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from pyrometer.inference.engine.seeding import marked, own_state
-from pyrometer.inference.engine.tracer import Interceptor, in_schema_order, repeating
+from pyrometer.inference.engine.tracer import Interceptor, in_schema_order, is_random, materialised, repeating
 
 _BLOCK = 1 << 14  # random numbers are drawn this many at a time, to spread the cost of the call
 _GAMMA_TRIES = 6  # each is accepted at least 95% of the time, so all six fail once in 60 million
@@ -44,8 +44,8 @@ class Noise(Interceptor):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if torch.Tag.nondeterministic_seeded not in op.tags:
-            return op(*args, **kwargs)
+        if not is_random(op):
+            return op(*materialised(op, args), **kwargs)
         self.draws += 1
         if self._is_seeded(op, args, kwargs):
             with repeating():

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -30,26 +31,38 @@ class Probes:
 
     def compared(self, got: Tensor) -> Tensor:
         """Which elements of `got` say something about the tier."""
+        if self._are_finite and not self.catches:
+            return torch.ones_like(got, dtype=torch.bool)
         faulted = got.isnan().all(0) & (self.wanted.isnan().any(0) | self.catches)
         return self.wanted.isfinite() & ~faulted
 
     def roughly(self, got: Tensor) -> bool:
         """Whether each element is close, relative to the largest in its field. Cancellation cannot upset this."""
-        return self._within(got, TOLERANCE[self.dtype] * (1 + self._largest()))
+        return self._within(got, TOLERANCE[self.dtype] * (1 + self._largest))
+
+    def to_rounding(self, got: Tensor) -> bool:
+        """Whether no gap is much more than the rounding of its field's largest element."""
+        return self._within(got, 20 * torch.finfo(self.dtype).eps * self._largest)
 
     def closely(self, got: Tensor) -> bool:
         """Whether each element is close, relative to its own size. A small one cannot hide behind a large one."""
-        own = self._sizes().amax(1, keepdim=True)
-        return self._within(got, TOLERANCE[self.dtype] * own + 2 * torch.finfo(self.dtype).eps * self._largest())
+        own = self._sizes.amax(1, keepdim=True)
+        return self._within(got, TOLERANCE[self.dtype] * own + 2 * torch.finfo(self.dtype).eps * self._largest)
 
     def _within(self, got: Tensor, allowed: Tensor) -> bool:
         return bool((((got - self.wanted).abs() <= allowed) | ~self.compared(got)).all())
 
+    @cached_property
+    def _are_finite(self) -> bool:
+        return bool(self.wanted.isfinite().all())
+
+    @cached_property
     def _sizes(self) -> Tensor:
         return self.wanted.abs().nan_to_num(0, 0)
 
+    @cached_property
     def _largest(self) -> Tensor:
-        sizes = self._sizes()
+        sizes = self._sizes.clone()
         for span, _, _ in self.layout.fields.values():
             if span.stop > span.start:
                 sizes[span] = sizes[span].amax(0)

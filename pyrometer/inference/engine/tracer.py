@@ -66,9 +66,15 @@ def repeating() -> Iterator[None]:
         _repeating.reset(token)
 
 
+def materialised(op: Any, args: Sequence[Any]) -> Sequence[Any]:
+    """Autograd's symbolic zeros have no memory. Below a dispatch mode, arithmetic with a number would read it."""
+    if op._overloadname == "Scalar" and isinstance(args[0], Tensor) and args[0]._is_zerotensor():
+        return torch.zeros(args[0].shape, dtype=args[0].dtype, device=args[0].device), *args[1:]
+    return args
+
+
 def in_schema_order(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
-    rest = op._schema.arguments[len(args) :]
-    return [*args, *(kwargs.get(each.name, each.default_value) for each in rest)]
+    return [*args, *(kwargs.get(name, default) for name, default in _defaults(op)[len(args) :])]
 
 
 @cache
@@ -80,8 +86,23 @@ def _is_composite(op: Any) -> bool:
 
 
 @cache
-def _names(op: Any) -> list[str]:
-    return [each.name for each in op._schema.arguments]
+def _defaults(op: Any) -> list[tuple[str, Any]]:
+    return [(each.name, each.default_value) for each in op._schema.arguments]
+
+
+@cache
+def is_random(op: Any) -> bool:
+    return torch.Tag.nondeterministic_seeded in op.tags
+
+
+@cache
+def _reads_no_values(op: Any) -> bool:
+    return op.is_view or torch.Tag.inplace_view in op.tags or op.overloadpacket.__name__ in _SHAPE_ONLY
+
+
+@cache
+def _may_raise(op: Any) -> bool:
+    return op.overloadpacket.__name__ not in _NEVER_RAISE and torch.Tag.pointwise not in op.tags
 
 
 def by_schema(op: Any, ordered: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
@@ -108,9 +129,9 @@ class Recorder(Interceptor):
         self.refusal = self.refusal or error
         return error
 
-    def labels(self, labels: Tensor, classes: int) -> Tensor:
+    def require_within(self, value: Tensor, low: int, high: int) -> Tensor:
         self._note_handlers()
-        return self.guards.within(labels, 0, classes - 1)
+        return self.guards.within(value, low, high)
 
     def tracks(self, tensor: Tensor) -> bool:
         buffer = self.buffers.get(_key(tensor))
@@ -137,7 +158,7 @@ class Recorder(Interceptor):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         was_busy, self.busy = self.busy, True
         try:
-            return self._dispatch(op, args, kwargs or {})
+            return self._dispatch(op, materialised(op, args), kwargs or {})
         except Untraceable as error:
             self.refused(error)
             raise
@@ -146,14 +167,14 @@ class Recorder(Interceptor):
 
     def _dispatch(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name = op.overloadpacket.__name__
-        if torch.Tag.nondeterministic_seeded in op.tags:
+        if is_random(op):
             given = [] if name in _SHAPE_ONLY else tensors([*args, *kwargs.values()])
             if not _repeating.get() or any(map(self.tracks, given)):
                 raise Random(f"it draws random numbers by {name}")
         if _is_composite(op):  # it arrives whole from another mode, and may copy although it is marked as a view
             with self:
                 return op.decompose(*args, **kwargs)
-        if op.is_view or torch.Tag.inplace_view in op.tags or name in _SHAPE_ONLY:
+        if _reads_no_values(op):
             return op(*args, **kwargs)
         tracked = any(self.tracks(tensor) for tensor in tensors([*args, *kwargs.values()]))
         if op._schema.is_mutable:
@@ -162,7 +183,7 @@ class Recorder(Interceptor):
 
     def _record(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         name = op.overloadpacket.__name__
-        if name not in _NEVER_RAISE and torch.Tag.pointwise not in op.tags:
+        if _may_raise(op):
             self._note_handlers()
         if name == "_linalg_check_errors":
             return self._require_factorised(args[0])
@@ -179,7 +200,7 @@ class Recorder(Interceptor):
             return result
         ordered = in_schema_order(op, args, kwargs)
         if name in GUARDED:
-            named = dict(zip(_names(op), ordered, strict=True))
+            named = {key: arg for (key, _), arg in zip(_defaults(op), ordered, strict=True)}
             with self:
                 harmless = self.guards.harmless(name, named)
             if harmless:

@@ -6,7 +6,7 @@ from math import inf, nan
 import torch
 import torch.nn.functional as F
 
-from pyrometer.inference.engine.tracer import Interceptor
+from pyrometer.inference.engine.tracer import Interceptor, materialised
 
 EDGES = [0.0, -0.0, 1.0, -1.0, 2.0, 3.0, -3.0, 0.1, 0.5, -2.5, 49.0, -7.3, 1e-9, 37.0, -40.0, 709.6, -720.0, -744.0]
 EDGES += [1e-310, -1e-310, 1e-300, 1e80, -1e19, 1e300, -1e300, inf, -inf, nan]
@@ -186,7 +186,7 @@ class Rounding(Interceptor):
         self.generator = torch.Generator().manual_seed(seed)
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        name = op.overloadpacket.__name__
+        name, args = op.overloadpacket.__name__, materialised(op, args)
         if any(part in name for part in self.SUMS) and not op._schema.is_mutable:  # their terms, which may cancel
             args = [self.moved(arg) for arg in args]
         result = op(*args, **kwargs or {})

@@ -5,9 +5,12 @@ import random
 import subprocess
 import sys
 
+import pyro
+import pyro.distributions as dist
 import pytest
 import torch
 
+import pyrometer as pmr
 from pyrometer.inference.engine import Batched, Bundle
 from pyrometer.inference.engine.compiler import jit, pointwise
 
@@ -53,6 +56,27 @@ def test_a_failing_compiler_steps_down_to_the_trace(monkeypatch):
     batched = Batched(torch.exp)
     torch.testing.assert_close(batched(X).value, X.exp())
     assert (batched.tier, batched.reason) == ("traced", "compiling it failed (no executable memory)")
+
+
+def test_without_executable_memory_even_cached_steps_run_traced(monkeypatch):
+    def refuse():
+        raise OSError("cannot allocate executable memory")
+
+    problem, method = pmr.Problem(lambda: pyro.sample("a", dist.Normal(0.0, 1.0))), pmr.NUTS(draws=10, warmup=10)
+    assert pmr.fit(problem, method).tier == "compiled"
+    jit.load.cache_clear()
+    monkeypatch.setattr(jit.llvm, "check_jit_execution", refuse)
+    monkeypatch.delattr(jit.llvm, "create_mcjit_compiler")
+    fit = pmr.fit(problem, method)
+    assert (fit.tier, fit.reason) == ("traced", "compiling it failed (cannot allocate executable memory)")
+
+
+@pytest.mark.parametrize("engine", ["auto", "traced"])
+@pytest.mark.parametrize("fn", [lambda x: torch._standard_gamma_grad(x.exp(), X[0].exp()), lambda x: x.histc(4, -2, 2)])
+def test_an_operation_that_vmap_cannot_batch_runs_without_a_warning(fn, engine, capfd):
+    batched = Batched(fn, engine)
+    torch.testing.assert_close(batched(X).value, torch.stack([fn(x) for x in X]))
+    assert (batched.tier != "plain", capfd.readouterr().err) == (True, "")
 
 
 def test_no_cpp_compiler_and_no_writable_cache_are_needed(tmp_path):

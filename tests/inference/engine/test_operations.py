@@ -96,6 +96,7 @@ PARTLY_TORCH = {
     "linear algebra": lambda x: torch.linalg.solve(covariance(x), x[:3]) * torch.logdet(covariance(x)),
     "spread": lambda x: x.std() + x.norm() + x.repeat(2),
 }
+LEFT_IN_GRADIENT = {}
 
 
 def with_gradient(operation):
@@ -116,6 +117,9 @@ def test_operation_matches_torch(name, engine, tier):
     batched = Batched(fn, engine)
     batched(first)
     assert (batched.tier, engine == "auto" and batched.reason) in [(tier, ""), (tier, False)]
+    if engine == "auto":
+        left = set(batched._program.listing.left_to_torch)
+        assert left == LEFT_IN_GRADIENT.get(name, set()) if name in COMPILED else left
     got = batched(later).unpack()
     for chain, x in enumerate(later):
         for field, wanted in fn(x).items():
@@ -148,3 +152,20 @@ def test_a_value_that_escapes_is_caught_even_where_the_probes_agree(escape):
     batched = Batched(lambda x: x + escape((x[0] > 5).double()).sum())
     batched(torch.rand(8, 2))
     assert batched(torch.full((8, 2), 9.0)).value.unique().tolist() == [10]
+
+
+def test_whole_powers_and_their_logarithms_are_exact():
+    def fn(k):
+        return torch.cat(
+            [2**k, 10**k, k.exp2(), (2**k).log2(), (10**k).log10(), (49 * k.expand(4, -1) / k[-1]).floor()[0]]
+        )
+
+    k, batched = torch.tensor([[*range(14), 49.0]], dtype=torch.float64), Batched(fn)
+    assert batched(k).value[0].tolist() == fn(k[0]).tolist()
+    assert batched.tier == "compiled"
+
+
+def test_symbolic_zeros_in_a_gradient_are_traced():
+    fn = with_gradient(lambda x: torch.addmm(x[:3], covariance(x), covariance(x), beta=0.5).sgn() + x[0] ** 2)
+    x = torch.randn(3, 12, dtype=torch.float64, generator=generator.manual_seed(1))
+    torch.testing.assert_close(Batched(fn)(x).gradient[0], fn(x[0])["gradient"])

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import struct
-from collections import ChainMap
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import wraps
+from functools import cache, wraps
 
 
 def bits_of(number: float) -> int:
@@ -33,7 +32,7 @@ class Code:
         self.module, self.inline = module, inline
         self.head: list[str] = []
         self.lines: list[str] = []
-        self.known: ChainMap[str, str] = ChainMap()
+        self.known: dict[str, str] = {}
 
     def do(self, instruction: str) -> None:
         self.lines.append(instruction)
@@ -44,9 +43,18 @@ class Code:
         return name
 
     def pure(self, instruction: str) -> str:
-        if instruction not in self.known:
-            self.known[instruction] = self.fresh(instruction)
-        return self.known[instruction]
+        name = self.known.get(instruction)
+        if name is None:
+            name = self.known[instruction] = self.fresh(instruction)
+        return name
+
+    @contextmanager
+    def _block(self) -> Iterator[None]:
+        """What is computed inside cannot be used after it."""
+        count = len(self.known)
+        yield
+        while len(self.known) > count:
+            self.known.popitem()
 
     def lift(self, value: Number) -> Lanes:
         if isinstance(value, Lanes):
@@ -71,9 +79,8 @@ class Code:
         index = self.fresh(f"phi i64 [{start}, %{tag}.in], [%{tag}.next, %{tag}.again]")
         more = self.fresh(f"icmp slt i64 {index}, {stop}")
         self.lines += [f"br i1 {more}, label %{tag}.body, label %{tag}.out", f"{tag}.body:"]
-        self.known = self.known.new_child()
-        yield Index(self, index)
-        self.known = self.known.parents
+        with self._block():
+            yield Index(self, index)
         self.lines += [f"br label %{tag}.again", f"{tag}.again:", f"%{tag}.next = add nsw i64 {index}, 1"]
         self.lines += [f"br label %{tag}", f"{tag}.out:"]
 
@@ -84,16 +91,17 @@ class Code:
         needed = self.pure(f"icmp ne {bits} {self.pure(f'bitcast {self.module.flags} {rare.flag} to {bits}')}, 0")
         unlikely = '!prof !{!"branch_weights", i32 1, i32 1000}'
         self.lines += [f"br i1 {needed}, label %{tag}, label %{tag}.out, {unlikely}", f"{tag}:"]
-        self.known = self.known.new_child()
-        yield
-        self.known = self.known.parents
+        with self._block():
+            yield
         self.lines += [f"br label %{tag}.out", f"{tag}.out:"]
 
     def amended(self, value: Lanes, rare: Lanes, amend: Callable[[], Lanes]) -> Lanes:
         """`rare.where(amend(), value)`, at no cost unless some lane needs it."""
         result = self.variable(value)
         with self.if_any(rare):
+            inline, self.inline = self.inline, False  # what is seldom run is better short
             result.set(rare.where(amend(), value))
+            self.inline = inline
         return result.get()
 
     def define(self, signature: str, result: str = "void") -> str:
@@ -236,6 +244,14 @@ Number = Lanes | float
 def subroutine(body: Callable[[Lanes], Lanes]) -> Callable[[Lanes], Lanes]:
     """Written out in long loops, where a call would slow them, and called elsewhere, to compile sooner."""
 
+    @cache
+    def defined(lanes: int) -> dict[str, str]:
+        """Its text, and that of all that it calls."""
+        module = Module(lanes)
+        code, function = Code(module, inline=False), f"fastcc {module.reals} @pyrometer.{body.__name__}"
+        result = f"{module.reals} {body(Lanes(code, '%x')).real}"
+        return module.parts | {function: code.define(f"internal {function}({module.reals} %x)", result)}
+
     @wraps(body)
     def apply(x: Lanes) -> Lanes:
         if x.code.inline:
@@ -243,9 +259,7 @@ def subroutine(body: Callable[[Lanes], Lanes]) -> Callable[[Lanes], Lanes]:
         module = x.code.module
         function = f"fastcc {module.reals} @pyrometer.{body.__name__}"
         if function not in module.parts:
-            code = Code(module, inline=False)
-            result = f"{module.reals} {body(Lanes(code, '%x')).real}"
-            module.parts[function] = code.define(f"internal {function}({module.reals} %x)", result)
+            module.parts |= defined(module.lanes)
         return Lanes(x.code, x.code.pure(f"call {function}({module.reals} {x.real})"))
 
     return apply

@@ -89,8 +89,10 @@ def _emit(transposed: bool, memory: Memory, out: View, *reads: View) -> None:
             for _, place, value in _entries(memory, rows, row):
                 memory.store(out, value.fma(given, memory.load(out, place, column)), place, column)
         else:
-            firsts = [memory.load(start, 0, column), *[0] * (rows.values.shape[1] - 1)]
-            sums = [memory.code.variable(first) for first in firsts]  # several, so that none waits on the last
+            # Several sums, so that none waits on the last.
+            sums = [
+                memory.code.variable(0 if k else memory.load(start, 0, column)) for k in range(rows.values.shape[1])
+            ]
             for k, place, value in _entries(memory, rows, row):
                 sums[k].set(value.fma(memory.load(right, place, column), sums[k].get()))
             memory.store(out, sum((total.get() for total in sums[1:]), sums[0].get()), row, column)

@@ -1,6 +1,6 @@
 """exp, log and their kin on whole vectors, to about 1e-13. LLVM would call libm a lane at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import factorial, inf, nan, pi, sqrt
 from math import log as ln
 from sys import float_info
@@ -68,13 +68,19 @@ def _scaled(x: Lanes, rounded: Lanes) -> Lanes:
 
 @subroutine
 def exp(x: Lanes) -> Lanes:
+    fraction, rounded = _reduced(x, 1023)
+    return x.code.amended(fraction * rounded.on_bits(("shl", 52)), abs(x) > 708, lambda: _extreme_exp(x))
+
+
+@subroutine
+def _extreme_exp(x: Lanes) -> Lanes:
     """At the lower limit the factors' bits spell exactly 0, which spares the CPU an underflow."""
     return _scaled(*_reduced(at_least(at_most(x, 710), -2046 * ln(2)), 2046))
 
 
 @subroutine
 def exp_of_negative(x: Lanes) -> Lanes:
-    """A cheaper `exp`, for x ≤ 0."""
+    """`exp` for x ≤ 0, with no branch: softmaxes and links meet -∞ all the time."""
     fraction, rounded = _reduced(at_least(x, -1087 * ln(2)), 1087)
     return fraction * (rounded.on_bits(("shl", 52)) * 2.0**-64)
 
@@ -87,27 +93,38 @@ def exp2(x: Lanes) -> Lanes:
     return _scaled(_polynomial((x - (rounded - (_ROUNDER + 2046))) * ln(2), _EXP), rounded)
 
 
+def _is_unusual(x: Lanes) -> Lanes:
+    """Not NaN, which idle chains hold all the time."""
+    return (x < float_info.min) | x.equals(inf)
+
+
 def _split(x: Lanes) -> tuple[Lanes, Lanes]:
-    """n and log m, where x = 2ⁿ m and √½ ≤ m < √2. Where x is not positive and finite, n is its logarithm."""
-    subnormal = x < float_info.min
-    normal, carry = subnormal.where(x * 2.0**54, x), ("add", bits_of(1.0) - bits_of(sqrt(0.5)))
-    n = normal.on_bits(carry, ("lshr", 52), ("or", bits_of(2.0**52))) - subnormal.where(2.0**52 + 1077, 2.0**52 + 1023)
-    m = normal.on_bits(carry, ("and", (1 << 52) - 1), ("add", bits_of(sqrt(0.5))))
-    n = (x > 0).where((x < inf).where(n, inf), x.equals(0).where(-inf, nan))
+    """n and log m, where x = 2ⁿ m and √½ ≤ m < √2. For x that is positive, finite and not subnormal."""
+    carry = ("add", bits_of(1.0) - bits_of(sqrt(0.5)))
+    n = x.on_bits(carry, ("lshr", 52), ("or", bits_of(2.0**52))) - (2.0**52 + 1023)
+    m = x.on_bits(carry, ("and", (1 << 52) - 1), ("add", bits_of(sqrt(0.5))))
     return n, _twice_atanh((m - 1) / (m + 1), 9)
 
 
 @subroutine
-def log(x: Lanes) -> Lanes:
+def _usual_log(x: Lanes) -> Lanes:
+    """As `_split` requires; and NaN for NaN or ∞."""
     n, rest = _split(x)
-    return n.fma(ln(2), rest)
+    return x.fma(0, n).fma(ln(2), rest)
+
+
+@subroutine
+def log(x: Lanes) -> Lanes:
+    return x.code.amended(_usual_log(x), _is_unusual(x), lambda: log2(x) * ln(2))
 
 
 @subroutine
 def log2(x: Lanes) -> Lanes:
     """Exact at powers of 2."""
-    n, rest = _split(x)
-    return rest.fma(1 / ln(2), n)
+    subnormal = x < float_info.min
+    n, rest = _split(subnormal.where(x * 2.0**54, x))
+    usual = rest.fma(1 / ln(2), n - subnormal.where(54, 0))
+    return (x > 0).where((x < inf).where(usual, inf), x.equals(0).where(-inf, nan))
 
 
 @subroutine
@@ -189,28 +206,42 @@ def _sine(turn: Lanes) -> Lanes:
     return turn * _polynomial(turn * turn, [(-pi * pi) ** k / factorial(2 * k + 1) for k in range(11)])
 
 
+def _stirling(x: Lanes, log_of_product: Callable[[Lanes], Lanes]) -> Lanes:
+    y, product, _ = _shifted(x)
+    series = _polynomial(1 / (y * y), [b / (2 * k * (2 * k - 1)) for k, b in enumerate(_BERNOULLI, 1)])
+    value = (y - 0.5).fma(_usual_log(y) - 1, (ln(2 * pi) - 1) / 2) + series / y - log_of_product(product)
+    return (x.equals(1) | x.equals(2)).where(0, value)
+
+
 @subroutine
 def lgamma(x: Lanes) -> Lanes:
-    """Stirling's series; and below 0, Γ(x) Γ(-x) = -π / (x sin πx)."""
-    y, product, _ = _shifted(abs(x))
-    series = [b / (2 * k * (2 * k - 1)) for k, b in enumerate(_BERNOULLI, 1)]
-    value = (y - 0.5).fma(log(y) - 1, (ln(2 * pi) - 1) / 2) + _polynomial(1 / (y * y), series) / y - log(product)
+    return x.code.amended(_stirling(x, _usual_log), _is_unusual(x), lambda: _unusual_lgamma(x))
 
-    def reflected() -> Lanes:
-        return is_whole(x).where(inf, -log(-x) - log(abs(_sine(x - x.intrinsic("roundeven")))) - value)
 
-    return x.code.amended((x.equals(1) | x.equals(2)).where(0, value), x < 0, reflected)
+@subroutine
+def _unusual_lgamma(x: Lanes) -> Lanes:
+    """Below 0, Γ(x) Γ(-x) = -π / (x sin πx)."""
+    value = _stirling(abs(x), log)
+    reflected = -log(-x) - log(abs(_sine(x - x.intrinsic("roundeven")))) - value
+    return is_whole(x).where(inf, (x < 0).where(reflected, value))
+
+
+@subroutine
+def _usual_digamma(x: Lanes) -> Lanes:
+    """The derivative of Stirling's series."""
+    y, product, slope = _shifted(x)
+    series = [0, *(b / (2 * k) for k, b in enumerate(_BERNOULLI, 1))]
+    return _usual_log(y) - 0.5 / y - _polynomial(1 / (y * y), series) - slope / product
 
 
 @subroutine
 def digamma(x: Lanes) -> Lanes:
-    """The derivative of that series; and below 0, ψ(x) = ψ(1 - x) - π cot πx."""
-    y, product, slope = _shifted((x < 0).where(1 - x, x))
-    series = [0, *(b / (2 * k) for k, b in enumerate(_BERNOULLI, 1))]
-    value = log(y) - 0.5 / y - _polynomial(1 / (y * y), series) - slope / product
+    return x.code.amended(_usual_digamma(x), _is_unusual(x), lambda: _unusual_digamma(x))
 
-    def reflected() -> Lanes:
-        turn = x - x.intrinsic("roundeven")
-        return is_whole(x).where(nan, value - pi * _sine(0.5 - abs(turn)) / _sine(turn))
 
-    return x.code.amended(value, x < 0, reflected)
+@subroutine
+def _unusual_digamma(x: Lanes) -> Lanes:
+    """Below 0, ψ(x) = ψ(1 - x) - π cot πx."""
+    turn = x - x.intrinsic("roundeven")
+    reflected = is_whole(x).where(nan, _usual_digamma(1 - x) - pi * _sine(0.5 - abs(turn)) / _sine(turn))
+    return (x < 0).where(reflected, x.equals(inf).where(inf, -1 / x))
