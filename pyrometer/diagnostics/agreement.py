@@ -13,6 +13,8 @@ TOLERANCE = 0.15  # of means, in sds, and of sds, unless a method sets its own
 DISAGREEMENTS = ("means_off", "sds_too_small", "sds_too_large", "shape_off", "probabilities_off")
 _LEVELS = (np.arange(50) + 0.5) / 50
 _MOST_VARIATION = 0.08  # mean total variation over a discrete site
+_ESCAPED, _HEAVY = 0.006, 0.9  # three times a guide's own share, and the `sd_noise` of a kurtosis of 4.2
+_FLATTERED = 0.5  # of the tolerance, for such a tail
 _ADVICE = {
     **dict.fromkeys(("normal", "low_rank", "AutoNormal", "AutoDiagonalNormal"), "Try full_rank, then flow, or nuts."),
     "mixture": "Try flow or nuts.",
@@ -28,7 +30,8 @@ def agreement(draws: Sites, reference: Sites, weights: np.ndarray | None = None)
 
     mean_error is in reference sds. distance is the 1-Wasserstein distance in reference sds, which also sees skew
     and modes; for a `discrete` site, which has no mean_error or sd_ratio, it is the total variation. sd_noise is
-    the sd of log sd_ratio if the reference had one effective draw.
+    the sd of log sd_ratio if the reference had one effective draw. escaped is the reference's share outside the range
+    that holds all but 0.2% of the draws.
     """
     parts = []
     for name in (name for name in reference if name in draws and draws[name].shape[2:] == reference[name].shape[2:]):
@@ -42,7 +45,7 @@ def agreement(draws: Sites, reference: Sites, weights: np.ndarray | None = None)
         varies = np.ptp(other, axis=0) > 1e-12 * np.abs(other).max(0)
         table = pd.DataFrame({"site": name, "discrete": discrete, **measures}, labels(name, shape))
         parts.append(table if discrete else table[varies])
-    columns = ["site", "discrete", "mean_error", "sd_ratio", "distance", "sd_noise"]
+    columns = ["site", "discrete", "mean_error", "sd_ratio", "distance", "sd_noise", "escaped"]
     return pd.concat(parts).reindex(columns=columns) if parts else pd.DataFrame(columns=columns)
 
 
@@ -51,18 +54,21 @@ def _continuous(own: np.ndarray, other: np.ndarray, share: np.ndarray) -> dict[s
         mean = share @ other
         squares = np.square(other - mean)
         sd = np.sqrt(share @ squares)
+        ranked = np.sort(np.ascontiguousarray(own.T))
+        low, high = ranked[:, len(own) // 1000], ranked[:, -1 - len(own) // 1000]
         return {
+            "escaped": share @ ((other < low) | (other > high)),
             "mean_error": np.abs(own.mean(0) - mean) / sd,
             "sd_ratio": own.std(0) / sd,
-            "distance": np.abs(_quantiles(own) - _quantiles(other, share)).mean(1) / sd,
+            "distance": np.abs(ranked[:, (_LEVELS * len(own)).astype(int)] - _quantiles(other, share)).mean(1) / sd,
             "sd_noise": np.sqrt(np.maximum(share @ np.square(squares / sd**2) - 1, 0)) / 2,
         }
 
 
-def _quantiles(draws: np.ndarray, share: np.ndarray | None = None) -> np.ndarray:
+def _quantiles(draws: np.ndarray, share: np.ndarray) -> np.ndarray:
     """Of each column, as a row."""
     rows = np.ascontiguousarray(draws.T)
-    if share is None or not np.ptp(share):  # a sort is many times faster than an argsort
+    if not np.ptp(share):  # a sort is many times faster than an argsort
         return np.sort(rows)[:, (_LEVELS * len(draws)).astype(int)]
     order = rows.argsort()
     ranks = np.array([np.searchsorted(reached, _LEVELS) for reached in share[order].cumsum(1)], int)
@@ -72,6 +78,11 @@ def _quantiles(draws: np.ndarray, share: np.ndarray | None = None) -> np.ndarray
 def _discrete(own: np.ndarray, other: np.ndarray, share: np.ndarray) -> dict[str, np.ndarray]:
     overlap = sum(np.minimum((own == value).mean(0), share @ (other == value)) for value in np.unique(other))
     return {"distance": 1 - np.asarray(overlap)}
+
+
+def heavier(table: pd.DataFrame) -> pd.Series:
+    """The scalars of an `agreement` table whose tails are much heavier in the reference."""
+    return (table.escaped > _ESCAPED) & (table.sd_noise > _HEAVY)
 
 
 def review_agreement(table: pd.DataFrame, source: str, tolerance: float, ess: float, method: str = "") -> Diagnostics:
@@ -89,15 +100,16 @@ def review_agreement(table: pd.DataFrame, source: str, tolerance: float, ess: fl
             f"The probabilities of {variation.idxmax()} are off by {variation.max():.2f} in total variation, against "
             f"{source}. Use nuts or gibbs.",
         )
-    table = table[~discrete].fillna(np.inf)
+    table = table[~discrete].fillna(np.inf).astype(dict.fromkeys(["sd_ratio", "sd_noise"], float))
     if table.empty:
         return found
     noise = 1 / np.sqrt(ess)
-    shift = tolerance + min(2.5 * noise, tolerance)
-    excess = np.log(table.sd_ratio.clip(lower=1e-300)) / (
-        tolerance + (2 * noise * table.sd_noise).clip(upper=0.6 * tolerance)
-    )
-    narrow, wide = table.sd_ratio.idxmin(), excess.idxmax()
+    shift = tolerance + min(2.5 * noise, 0.5 * tolerance)
+    limit = tolerance + (2 * noise * table.sd_noise).clip(upper=0.2 * tolerance)
+    # Any finite run understates a heavy tail, and so flatters a guide that lacks it.
+    limit[heavier(table) & (table.sd_ratio < 1)] = min(tolerance, _FLATTERED * max(tolerance, TOLERANCE))
+    excess = np.log(table.sd_ratio.clip(lower=1e-300)) / limit
+    narrow, wide = table.sd_ratio[excess < -1].idxmin() if excess.min() < -1 else excess.idxmin(), excess.idxmax()
     found += check(
         table.mean_error.max() <= shift,
         "means_off",
@@ -108,7 +120,7 @@ def review_agreement(table: pd.DataFrame, source: str, tolerance: float, ess: fl
         excess.min() >= -1,
         "sds_too_small",
         f"Its sds are too small: {(excess < -1).sum()} of {len(table)} are too narrow, and {narrow} "
-        f"has {table.sd_ratio.min():.2f} of its sd under {source}. {advice}",
+        f"has {table.sd_ratio[narrow]:.2f} of its sd under {source}. {advice}",
     )
     found += check(
         excess.max() <= 1,

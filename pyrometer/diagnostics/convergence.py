@@ -13,6 +13,7 @@ from pyrometer.diagnostics.findings import Diagnostics, check
 
 R_HAT_LIMIT = 1.01
 FEWEST_DRAWS = 4  # ArviZ splits each chain in two, and needs two draws a half
+_CUTS = (0.01, 0.05, 0.2, 0.4, 0.6, 0.8, 0.95, 0.99)  # evenly spaced on a normal scale, roughly
 
 
 def labels(name: str, shape: tuple[int, ...]) -> list[str]:
@@ -25,8 +26,8 @@ def labels(name: str, shape: tuple[int, ...]) -> list[str]:
 def columns(draws: Mapping[str, np.ndarray]) -> tuple[list[str], np.ndarray]:
     """The label of every scalar in `draws`, and their values as (scalar, chain, draw)."""
     names = [label for name, values in draws.items() for label in labels(name, values.shape[2:])]
-    flat = [values.reshape(*values.shape[:2], -1).transpose(2, 0, 1) for values in draws.values()]
-    return names, np.concatenate(flat, dtype=float)
+    flat = [each.reshape(*each.shape[:2], each[0, 0].size).transpose(2, 0, 1) for each in draws.values()]
+    return names, np.concatenate(flat or [np.empty((0, 1, 1))], dtype=float)
 
 
 def mixing(draws: Mapping[str, np.ndarray], superchains: int = 0) -> pd.DataFrame:
@@ -65,16 +66,21 @@ def suspects(draws: Mapping[str, np.ndarray], most: int, superchains: int = 0) -
     """`mixing`; of more than `most` scalars, only for those likeliest to be the worst.
 
     They are those whose level or spread differs most among half-chains, which R-hat measures, and among shorter
-    stretches, which shows a small effective size with less noise.
+    stretches, which shows a small effective size with less noise. Values count by their place among a few quantiles,
+    as a heavy tail would blind a variance.
     """
     names, values = columns(draws)
     if len(names) <= most or values.shape[2] < 10 * FEWEST_DRAWS:
         return mixing(draws, superchains)
-    folded = np.abs(values - np.median(values[..., :: 1 + values.shape[2] // 50], (1, 2), keepdims=True))
+    thinned = np.sort(values[..., :: 1 + values[0].size // 500].reshape(len(values), -1))
+    scores = np.full(values.shape, -len(_CUTS) / 2, np.float32)
+    for cut in _CUTS:
+        scores += values > thinned[:, int(cut * thinned.shape[1]), None, None]
+    folded = np.abs(scores)
     ranks = []
     for parts in (2, 10):
         length = values.shape[2] // parts
-        stretches = [each[..., : parts * length].reshape(len(values), -1, length) for each in (values, folded)]
+        stretches = [each[..., : parts * length].reshape(len(values), -1, length) for each in (scores, folded)]
         with np.errstate(divide="ignore", invalid="ignore"):
             unevenness = np.fmax(*(each.mean(2).var(1) / each.var(2).mean(1) for each in stretches))
         ranks.append(np.argsort(np.argsort(-np.nan_to_num(unevenness))))

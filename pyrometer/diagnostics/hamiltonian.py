@@ -26,9 +26,9 @@ def review_energy(diverging: np.ndarray, energy: np.ndarray | None) -> Diagnosti
         found
         + Diagnostics(figures={"e_bfmi": float(bfmi.min())})
         + check(
-            bfmi.mean() >= _LEAST_BFMI,
+            bfmi.min() >= _LEAST_BFMI,
             "e_bfmi",
-            f"E-BFMI is {bfmi.mean():.2f}, under {_LEAST_BFMI}: the chains are slow to reach the posterior's "
+            f"E-BFMI is {bfmi.min():.2f} in the worst chain, under {_LEAST_BFMI}: it is slow to reach the posterior's "
             "tails. Give heavy-tailed priors lighter tails, or reparameterise.",
         )
     )

@@ -29,6 +29,9 @@ def smoothed(log_ratios: np.ndarray) -> tuple[np.ndarray | None, dict[str, float
     figures = {"log_evidence": float(logsumexp(log_ratios) - np.log(len(log_ratios)))}
     if log_ratios.max() - np.median(log_ratios) < 0.01:  # an exact fit: there is no tail, only rounding
         return softmax(log_ratios), figures | {"k_hat": 0.0}
+    tail = np.sort(log_ratios)[-int(min(len(log_ratios) / 5, 3 * len(log_ratios) ** 0.5)) - 1 :]
+    if len(np.unique(tail.round(9))) < len(tail) / 10:  # as over few discrete states: the weights have a bound
+        return softmax(log_ratios), figures | {"k_hat": 0.0}
     with np.errstate(all="ignore"):
         log_weights, k_hat = array_stats.psislw(-np.maximum(log_ratios - log_ratios.max(), -700))
     return softmax(log_weights), figures | {"k_hat": float(k_hat)}

@@ -114,7 +114,7 @@ class Guide(nn.Module):
         """Whatever follows the optimisation."""
         return Diagnostics()
 
-    def _enter(self, *args: Any, **kwargs: Any) -> None:
+    def _enter(self, /, *args: Any, **kwargs: Any) -> None:
         if not self.ready:
             space = Space(self.models[0], *args, **kwargs)
             with pyro.poutine.block():
@@ -123,7 +123,7 @@ class Guide(nn.Module):
         self.space.args, self.space.kwargs = args, kwargs
         pyro.module(self.prefix, self)
 
-    def loss(self, model: Any, guide: Any, *args: Any, **kwargs: Any) -> Tensor:
+    def loss(self, model: Any, guide: Any, /, *args: Any, **kwargs: Any) -> Tensor:
         """The loss for `pyro.infer.SVI`. It honours the `subsample_size` of the model's plates."""
         self._enter(*args, **kwargs)
         batches = {name: torch.randperm(size)[:asked] for name, (size, asked) in self.space.plates.items() if asked}
@@ -131,7 +131,7 @@ class Guide(nn.Module):
         steps = [Step(batches, torch.tensor(particle), torch.tensor(self.age)) for particle in range(self.strata)]
         return -torch.stack([self.objective(step) for step in steps]).mean()
 
-    def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
+    def forward(self, /, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         """Sample the model's latent sites, as any Pyro guide does."""
         self._enter(*args, **kwargs)
         # An enclosing plate, as for vectorised particles, shows itself in this site's shape.

@@ -1,31 +1,51 @@
 """The log joint density of a model's trace, with enumerated discrete sites summed out or weighted."""
 
-from collections import OrderedDict
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from contextlib import nullcontext
+from typing import Any
 
 import pyro.distributions as dist
 import torch
 from opt_einsum import get_symbol
 from pyro.distributions.util import scale_and_mask
-from pyro.ops.contract import contract_tensor_tree
-from pyro.ops.contract import einsum as plated_einsum
-from pyro.ops.einsum.adjoint import require_backward
-from pyro.ops.rings import SampleRing
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
 from pyrometer.errors import Unsupported
-from pyrometer.guides.supports import inside, unwrapped
+from pyrometer.guides.elimination import Elimination, Factor, Variable, aligned
+from pyrometer.guides.supports import inside, own_dtype, unwrapped
 
 Site = dict[str, Any]
 _IMPOSSIBLE = -1e3  # stands for log 0 under a relaxed weight, which is never exactly 0
+_ON_FLOATS = (
+    torch.distributions.ExponentialFamily,
+    torch.distributions.TransformedDistribution,
+    torch.distributions.MixtureSameFamily,
+    *(dist.Binomial, dist.BetaBinomial, dist.NegativeBinomial, dist.GammaPoisson, dist.Geometric, dist.Multinomial),
+    *(dist.DirichletMultinomial, dist.ZeroInflatedDistribution, dist.StudentT, dist.Cauchy, dist.Laplace),
+    *(dist.MultivariateNormal, dist.Uniform),
+)
 
 
 def is_deterministic(site: Site) -> bool:
     """Whether `pyro.deterministic` made the site, or a reparameteriser, which leaves the same but for its mark."""
     silent = isinstance(unwrapped(site["fn"]), dist.Delta) and getattr(site["fn"], "_mask", None) is False
     return bool(site["infer"].get("_deterministic") or (silent and site["is_observed"]))
+
+
+def is_reparameterised(site: Site) -> bool:
+    """Whether a reparameteriser computed the site from others. It may carry a Jacobian, and is no observation."""
+    base = unwrapped(site["fn"])
+    return site["is_observed"] and isinstance(base, dist.Delta) and _origin(base.v) is _origin(site["value"])
+
+
+def _origin(value: Any) -> Any:
+    """The tensor of which `value` is a view, as a plate makes."""
+    return value if getattr(value, "_base", None) is None else value._base
+
+
+def is_data(site: Site) -> bool:
+    return site["is_observed"] and not is_deterministic(site) and not is_reparameterised(site)
 
 
 def sample_sites(trace: Any) -> Iterator[Site]:
@@ -40,10 +60,18 @@ def log_prob(site: Site) -> Tensor:
     masked = site["mask"] is not None or isinstance(fn, dist.MaskedDistribution)
     if masked and site["is_observed"] and isinstance(value, Tensor) and not value.requires_grad:
         value = _filled(value, site["mask"] if site["mask"] is not None else fn._mask, fn.event_dim)
-    density = fn.log_prob(value, *site["args"], **site["kwargs"])
-    if site["infer"].get("moving_support"):  # outside its support, a density's formula can still be finite
-        density = torch.where(inside(fn, value), density, -torch.inf)
-    return scale_and_mask(density, site["scale"], site["mask"])
+    with site["infer"]["arithmetic"].densities() if "arithmetic" in site["infer"] else nullcontext():
+        density = fn.log_prob(as_numbers(fn, value), *site["args"], **site["kwargs"])
+        if site["infer"].get("moving_support"):  # outside its support, a density's formula can still be finite
+            density = torch.where(inside(fn, value), density, -torch.inf)
+        return scale_and_mask(density, site["scale"], site["mask"])
+
+
+def as_numbers(fn: Any, value: Any) -> Any:
+    """Integer or boolean data as floats, which torch's own likelihoods need unless they index by it."""
+    if not isinstance(value, Tensor) or value.is_floating_point():
+        return value
+    return value.to(own_dtype(fn)) if isinstance(unwrapped(fn), _ON_FLOATS) else value
 
 
 def _filled(value: Tensor, mask: Tensor | bool, event_dim: int) -> Tensor:
@@ -52,14 +80,6 @@ def _filled(value: Tensor, mask: Tensor | bool, event_dim: int) -> Tensor:
         return value
     unused = ~torch.as_tensor(mask, device=value.device)[(..., *[None] * event_dim)]
     return torch.where(value.isnan() & unused, value.nanmedian(), value)
-
-
-class Factor(NamedTuple):
-    """A log density with one symbol a dimension: first discrete sites', then plates'."""
-
-    table: Tensor
-    variables: str
-    plates: str
 
 
 class Joint:
@@ -81,7 +101,7 @@ class Joint:
                 self.factors.append(factor)
             else:
                 terms.append(factor.table.double().sum())
-                priors += [] if site["is_observed"] else terms[-1:]
+                priors += [] if is_data(site) else terms[-1:]
         self.rest, self.prior = (sum(each[1:], each[0]) if each else self._zero(terms) for each in (terms, priors))
 
     def _zero(self, terms: list[Tensor]) -> Tensor:
@@ -103,11 +123,11 @@ class Joint:
         return Factor(
             table.expand(*table.shape[: len(variables)], *(frame.size for frame in frames)).double(),
             "".join(self._symbol(ids[dim]) for dim in variables),
-            "".join(self._symbol(frame.name) for frame in frames),
+            self._plates(site),
         )
 
-    def _unscaled(self) -> tuple[float, dict[tuple[str, str], Tensor]]:
-        """The enumerated sites' scale, and a table without it for each set of variables and plates.
+    def _eliminated(self) -> tuple[float, Elimination]:
+        """The enumerated sites' scale, and their sum without it.
 
         A mini-batch's scale belongs outside the sum: log Σ p(z)ˢ is not s log Σ p(z).
         """
@@ -117,48 +137,38 @@ class Joint:
             raise Unsupported(
                 "Discrete sites whose scales differ, from site to site or row to row, cannot be summed out"
             )
-        scale, tables = scales.pop(), dict[tuple[str, str], Tensor]()
-        for table, variables, plates in self.factors:
-            tables[variables, plates] = tables.get((variables, plates), 0) + table / scale
-        return scale, tables
+        scale = scales.pop()
+        variables = [
+            Variable(self._variable(site), len(_options(site)), frozenset(self._plates(site)))
+            for site in self.discrete.values()
+        ]
+        factors = self.factors if scale == 1 else [each._replace(table=each.table / scale) for each in self.factors]
+        return scale, Elimination(factors, variables)
 
     def summed(self) -> Tensor:
-        """log Σ exp over every value of the enumerated sites, by variable elimination."""
+        """log Σ exp over every value of the enumerated sites."""
         if not self.factors:
             return self.rest
-        scale, tables = self._unscaled()
-        plates = "".join(factor.plates for factor in self.factors)
-        equation = ",".join(map("".join, tables)) + "->"
-        [total] = plated_einsum(equation, *tables.values(), plates=plates, backend="pyro.ops.einsum.torch_log")
-        return self.rest + scale * total
+        scale, elimination = self._eliminated()
+        return self.rest + scale * elimination.total
 
     def drawn(self) -> dict[str, Tensor]:
         """The enumerated sites, drawn together from the tables that `summed` sums. Each is (*plates, *event).
 
         Pyro's `infer_discrete` would make tables of its own, with no scales and no regard for supports.
         """
-        tree: OrderedDict[frozenset[str], list[Any]] = OrderedDict()
-        holders: dict[tuple[str, frozenset[str]], Any] = {}
-        for (variables, plates), table in self._unscaled()[1].items():
-            table._pyro_dims = variables + plates  # type: ignore[attr-defined]
-            require_backward(table)
-            tree.setdefault(frozenset(plates), []).append(table)
-            holders |= {(variable, frozenset(plates)): table for variable in variables}
-        for totals in contract_tensor_tree(tree, {variable for variable, _ in holders}, ring=SampleRing()).values():
-            for total in totals:
-                total._pyro_backward()
-        values = {}
+        drawn, values = self._eliminated()[1].drawn() if self.factors else {}, {}
         for name, site in self.discrete.items():
-            options, frames = site["value"].reshape(-1, *site["fn"].event_shape), _frames(site)
-            variable, own = self._variable(site), [self._symbol(frame.name) for frame in frames]
-            if (variable, frozenset(own)) in holders:
-                sample = holders[variable, frozenset(own)]._pyro_backward_result
-                index = sample[sample._pyro_sample_dims.index(variable)]
-                index = index.permute([sample._pyro_dims.index(plate) - 1 for plate in own])
-            else:  # it has only one value
-                index = options.new_zeros([frame.size for frame in frames], dtype=torch.long)
+            options, found = _options(site), drawn.get(self._variable(site))
+            if found is None:  # it has only one value
+                index = options.new_zeros([frame.size for frame in _frames(site)], dtype=torch.long)
+            else:
+                index = aligned(found.table, found.plates, self._plates(site))
             values[name] = options[index.flatten()].reshape(index.shape + options.shape[1:])
         return values
+
+    def _plates(self, site: Site) -> str:
+        return "".join(self._symbol(frame.name) for frame in _frames(site))
 
     def _variable(self, site: Site) -> str:
         return self._symbol(site["infer"]["_dim_to_id"][site["infer"]["_enumerate_dim"]])
@@ -169,7 +179,7 @@ class Joint:
         for name, site in self.discrete.items():
             frames, variable = _frames(site), self._variable(site)
             weight = weights[name].reshape(*(frame.size for frame in frames), -1).double()
-            operands[variable] = (weight, "".join(self._symbol(frame.name) for frame in frames) + variable)
+            operands[variable] = (weight, self._plates(site) + variable)
         total = self.rest
         for table, variables, plates in self.factors:
             table, symbols = torch.where(table > -torch.inf, table, _IMPOSSIBLE), variables + plates
@@ -177,9 +187,7 @@ class Joint:
                 weight, own = operands[variable]
                 if not set(own) <= set(symbols):
                     raise ValueError("a site outside a plate depends on a discrete site inside it")
-                order = sorted(range(len(own)), key=lambda dim: symbols.index(own[dim]))
-                shape = [n if symbol in own else 1 for symbol, n in zip(symbols, table.shape, strict=True)]
-                table, symbols = (table * weight.permute(order).reshape(shape)).sum(0), symbols[1:]
+                table, symbols = (table * aligned(weight, own, symbols)).sum(0), symbols[1:]
             total = total + table.sum()
         return total
 
@@ -187,3 +195,7 @@ class Joint:
 def _frames(site: Site) -> list[Any]:
     frames = [frame for frame in site["cond_indep_stack"] if frame.vectorized and frame.size > 1]
     return sorted(frames, key=lambda frame: frame.dim)
+
+
+def _options(site: Site) -> Tensor:
+    return site["value"].reshape(-1, *site["fn"].event_shape)

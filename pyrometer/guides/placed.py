@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from pyro import poutine
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from pyrometer.errors import Unsupported
 from pyrometer.guides.joint import Site
-from pyrometer.guides.supports import to_support, unwrapped
+from pyrometer.guides.supports import location_and_scale, to_support, unwrapped
 
 if TYPE_CHECKING:
     from pyrometer.guides.space import Space
@@ -59,14 +59,16 @@ class Placed(Messenger):
             for frame in site["cond_indep_stack"]:
                 if frame.vectorized and 0 < frame.size < frame.full_size:
                     site["value"] = _subsampled(site["value"], frame, site["fn"].event_dim)
+        if name in self.space.found.childless and site["value"] is None:  # summed over its values, it gives 1
+            site.update(value=self.space.found.childless[name].new_zeros(site["fn"].shape()), mask=False)
         known = name in self.space.discrete or name in self.space.found.deterministic
         if site["value"] is None and not known and not site_is_subsample(site):
             raise comes_and_goes(name)
 
     def _recentred(self, fn: Any, free: Tensor, weight: Tensor) -> Tensor:
         joint = isinstance(fn, torch.distributions.MultivariateNormal)
-        scale = fn.scale_tril.diagonal(0, -2, -1) if joint else fn.scale
-        loc, log_scale = fn.loc.expand(free.shape), scale.log().expand(free.shape)
+        loc, scale = cast(tuple[Tensor, Tensor], location_and_scale(fn))
+        loc, log_scale = loc.to(free.dtype).expand(free.shape), scale.to(free.dtype).log().expand(free.shape)
         self.locs.append(loc.flatten())
         self.log_scales.append(log_scale.flatten())
         self.log_jacobian = self.log_jacobian + ((1 - weight) * log_scale).double().sum()

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from pyro.poutine.subsample_messenger import SubsampleMessenger
 from torch import Tensor
 
@@ -30,5 +31,28 @@ def rows(batches: Mapping[str, Tensor] | None = None) -> Iterator[dict[str, tupl
     SubsampleMessenger._subsample = staticmethod(choose)
     try:
         yield met
+    finally:
+        SubsampleMessenger._subsample = staticmethod(previous)
+
+
+@contextmanager
+def handed(sizes: Mapping[str, int]) -> Iterator[set[str]]:
+    """Give the named plates this many rows, whatever `rows` says: their data is one batch, not indexed by them.
+
+    Yields each plate met inside that stands for more rows than it has, by this or by a `subsample` of its own.
+    """
+    short: set[str] = set()
+    previous = SubsampleMessenger._subsample
+
+    def choose(name: str, size: Any = None, asked: Any = None, subsample: Any = None, *rest: Any) -> Any:
+        if name in sizes:
+            asked, subsample = None, torch.arange(sizes[name])
+        if subsample is not None and size is not None and len(subsample) < size:
+            short.add(name)
+        return previous(name, size, asked, subsample, *rest)
+
+    SubsampleMessenger._subsample = staticmethod(choose)
+    try:
+        yield short
     finally:
         SubsampleMessenger._subsample = staticmethod(previous)

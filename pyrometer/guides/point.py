@@ -8,6 +8,7 @@ from pyrometer.diagnostics.findings import Diagnostics, check
 from pyrometer.guides.base import Guide, Step, parameter
 from pyrometer.guides.frame import Frame
 from pyrometer.guides.placed import Placed
+from pyrometer.guides.space import Space
 
 
 class MAP(Guide):
@@ -17,6 +18,12 @@ class MAP(Guide):
     """
 
     is_point = True
+
+    def require(self, space: Space) -> None:
+        """With no latents but `pyro.param`s, it is maximum likelihood."""
+        if space.size or not space.found.params:
+            space.require_continuous()
+        space.require_enumerable(instead="gumbel or gibbs")
 
     def build(self, frames: Sequence[Frame]) -> None:
         self.frame, self.shift = frames[0], parameter(self.space.size)
@@ -33,7 +40,7 @@ class MAP(Guide):
 
     def finish(self) -> Diagnostics:
         return check(
-            False,
+            not self.space.size,
             "point_estimate",
             "map is one point, with no uncertainty. For intervals use laplace, full_rank or nuts.",
         )

@@ -1,7 +1,10 @@
 """A model as a density over one flat unconstrained vector."""
 
+import warnings
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
+from copy import copy
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,14 +12,18 @@ import torch.nn.functional as F
 from pyro import poutine
 from pyro.poutine.messenger import Messenger
 from torch import Tensor
+from torch.distributions import ComposeTransform
 from torch.utils._pytree import tree_leaves
 
-from pyrometer.errors import Unsupported
+from pyrometer.errors import InputError, Unsupported
+from pyrometer.guides.arithmetic import Arithmetic, Noted, Widening
 from pyrometer.guides.joint import Joint, Site, log_prob, sample_sites
 from pyrometer.guides.placed import Placed
-from pyrometer.guides.plates import rows
-from pyrometer.guides.supports import to_support
-from pyrometer.guides.survey import Latent, survey
+from pyrometer.guides.plates import handed, rows
+from pyrometer.guides.supports import Turned, to_support
+from pyrometer.guides.survey import Latent, Survey, survey
+
+_WIDENED_UP_TO = 5000  # latents; a larger model is a network, whose time and memory float64 would double
 
 
 def placing(device: torch.device) -> AbstractContextManager[Any]:
@@ -31,13 +38,19 @@ class Space:
     sites that are given no value are summed out.
     """
 
-    def __init__(self, model: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+    widening: Widening = "none"
+    absorbing = False  # whether 0 × ∞ is 0, in the density and in its gradient
+
+    def __init__(self, model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
         self.model, self.args, self.kwargs = model, args, kwargs
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         self.device = tensors[0].device if tensors else torch.get_default_device()
         double = any(tensor.dtype == torch.float64 for tensor in tensors)
+        self.batches: dict[str, int] = {}  # the plates whose data is one batch, and its length
+        self.short: set[str] = set()  # those, and the plates that the model gives a `subsample` of its own
+        self.faults: dict[bool, str | None] = {}
         with poutine.block(), rows() as self.plates:
-            self.found = survey(self.call, double, self.device)
+            self.found = self._survey_batches(double)
         self.latents, self.discrete = self.found.latents, self.found.discrete
         self.spans: dict[str, slice] = {}
         self.size = 0
@@ -46,6 +59,31 @@ class Space:
             self.size += latent.shape.numel()
         self.padded: set[str] = set()  # `_is_padding` runs the model, which reads this
         self.padded = {name for name, site in self.found.masked.items() if self._is_padding(site)}
+
+    def _survey_batches(self, double: bool) -> Survey:
+        """A model that cannot run on all the rows of its plates may have been handed one batch of them."""
+        try:
+            return self._survey(double)
+        except (ValueError, IndexError) as error:
+            self.batches = {name: asked for name, (_, asked) in self.plates.items() if asked}
+            if self.batches:
+                self.plates.clear()
+                with suppress(ValueError, IndexError):
+                    return self._survey(double)
+            raise error
+
+    def _survey(self, double: bool) -> Survey:
+        """If the model's data is in float64, so are its latents, unless the model cannot run so."""
+        failure: Exception | None = None
+        # Data in a closure is not seen until the model runs, so the other dtype always gets its turn.
+        for dtype in [torch.float64, None] * 5 if double else [None] * 8 + [torch.float64] * 2:
+            try:
+                return survey(self.call, dtype, self.device)
+            except ZeroDivisionError as error:
+                raise InputError(f"The model does not run: {error}. Look for a plate with no rows.") from error
+            except RuntimeError as error:  # such as a matrix that is singular at this point
+                failure = failure or error
+        raise InputError(f"The model does not run: {failure}") from failure
 
     def _is_padding(self, site: Site) -> bool:
         """Whether nothing depends on a latent's masked-out elements, as under `obs_mask`.
@@ -59,15 +97,38 @@ class Space:
             density = self.log_density(Placed(self, value.new_zeros(0), given=given))
         slope = torch.autograd.grad(density, value, materialize_grads=True)[0] if density.requires_grad else 0 * value
         kept = torch.as_tensor(site["mask"], device=self.device)[(..., *[None] * site["fn"].event_dim)]
-        return not torch.where(kept, 0, slope).any()
+        return not torch.where(kept, 0, slope.nan_to_num(0)).any()
 
     def call(self) -> Any:
-        return self.run(self.model)
+        with Arithmetic(self.widening, self.absorbing) as arithmetic, Noted(arithmetic):
+            return self.run(self.model)
 
     def run(self, fn: Callable[..., Any]) -> Any:
         """The model or a guide, on the model's arguments."""
-        with placing(self.device):
-            return fn(*self.args, **self.kwargs)
+        with placing(self.device), handed(self.batches) as short:
+            try:
+                return fn(*self.args, **self.kwargs)
+            finally:
+                self.short |= short
+
+    @property
+    def has_flat(self) -> bool:
+        """Whether any latent has an improper prior."""
+        return any(latent.flat for latent in self.latents.values())
+
+    def in_float64(self) -> "Space":
+        """The same, with every float32 tensor widened: a second opinion on what is only rounding."""
+        twin = copy(self)
+        twin.widening = "all"
+        twin.latents = {name: replace(latent, dtype=torch.float64) for name, latent in self.latents.items()}
+        return twin
+
+    def turn(self, name: str, turn: Tensor) -> None:
+        """Move the place at which an interval's two ends meet, for a latent that lies on a circle."""
+        latent = self.latents[name]
+        assert latent.transform
+        turned = ComposeTransform([latent.transform, Turned(latent.interval, turn)])
+        self.latents[name] = replace(latent, transform=turned)
 
     def flat(self, field: Callable[[Latent], Tensor]) -> Tensor:
         """A tensor for each latent, end to end."""
@@ -77,10 +138,10 @@ class Space:
     def part(self, flat: Tensor, name: str) -> Tensor:
         return flat[self.spans[name]].reshape(self.latents[name].shape).to(self.latents[name].dtype)
 
-    def trace(self, placed: Messenger | None = None, run: Callable[[], Any] | None = None) -> Any:
+    def trace(self, placed: Messenger | None = None) -> Any:
         """A run of the model under `placed`, with each discrete site that has no value enumerated."""
         with poutine.trace() as tracer, self.enumeration(), placed or Messenger():
-            (run or self.call)()
+            self.call()
         return tracer.trace
 
     def enumeration(self) -> Messenger:
@@ -140,6 +201,29 @@ class Space:
     def anywhere(self) -> Tensor:
         return self.flat(lambda latent: latent.centre + latent.spread * torch.rand_like(latent.centre))
 
+    def from_priors(self, otherwise: Tensor) -> Tensor:
+        """The rows of `otherwise`, with a draw from its prior for each site whose prior holds no latent."""
+        flat = otherwise.clone()
+        for name, latent in self.latents.items():
+            if latent.prior is not None and latent.transform is not None:
+                # A user's own distribution may have only a density, and a draw that is singular is passed over.
+                with suppress(NotImplementedError, torch.linalg.LinAlgError), warnings.catch_warnings(action="ignore"):
+                    drawn = latent.transform.inv(latent.prior.sample(flat.shape[:1])).reshape(len(flat), -1).double()
+                    usable = drawn.abs() < (torch.inf if latent.unbounded else 50)
+                    flat[:, self.spans[name]] = torch.where(usable, drawn, flat[:, self.spans[name]])
+        return flat
+
+    def settle_hierarchy(self) -> None:
+        """A site whose place or width depends on a discrete one has no one centre, and stays as it is written."""
+        names = {name for name, latent in self.latents.items() if latent.hierarchical}
+        if not (names and self.discrete):
+            return
+        with poutine.block(), rows():
+            sites = self.trace(Placed(self, self.anywhere())).nodes
+        for name in names:
+            if sites[name]["fn"].batch_shape[: -self.found.batch_dims or None].numel() > 1:
+                self.latents[name] = replace(self.latents[name], hierarchical=False)
+
     def require_continuous(self) -> None:
         if not self.size:
             advice = "Use exact or gibbs." if self.discrete else "So there is nothing to infer."
@@ -147,20 +231,31 @@ class Space:
 
     def enumeration_fault(self, summed: bool = True) -> str | None:
         """Why the discrete sites cannot be enumerated (and `summed` out), or would be wrongly. None if they can."""
-        if not self.discrete:
-            return None
+        if summed not in self.faults:
+            self.faults[summed] = self._enumeration_fault(summed) if self.discrete else None
+        return self.faults[summed]
+
+    def _enumeration_fault(self, summed: bool) -> str | None:
         if bounded := sorted(self.found.switching & self.latents.keys()):
             return f"the support of {bounded[0]!r} depends on them"
         try:
             drawn = {name: site["value"] for name, site in self.discrete.items()}
-            flat, supports = self.anywhere(), {name: _support(site) for name, site in self.discrete.items()}
+            supports = {name: _support(site) for name, site in self.discrete.items()}
+            exact = all(latent.dtype == torch.float64 for latent in self.latents.values()) and self.widening != "none"
             with poutine.block(), rows():
+                # Where the density is least extreme, its rounding hides least.
+                places = self.anywhere(), self.from_priors(self.anywhere()[None])[0]
+                flat = min(
+                    places, key=lambda at: self.log_density(Placed(self, at, given=drawn)).abs().nan_to_num().item()
+                )
                 joint = Joint(self.trace(Placed(self, flat)))
                 # A model that takes, say, z.max() is right at some values, so one draw would not show it.
                 for given in (drawn, *({name: each[end] for name, each in supports.items()} for end in (0, -1))):
                     direct = Joint(self.trace(Placed(self, flat, given=given))).summed()
                     weighted = joint.weighted({n: _one_hot(given[n], supports[n], self.discrete[n]) for n in given})
-                    if direct.isfinite() and not torch.isclose(weighted, direct, rtol=1e-5, atol=1e-4):
+                    if direct.isfinite() and not torch.isclose(
+                        weighted, direct, rtol=1e-8 if exact else 1e-5, atol=1e-4
+                    ):
                         return "the model's density changes when they gain a dimension on the left"
             if summed:
                 joint.summed()
@@ -191,6 +286,19 @@ class Space:
                         raise ValueError(f"site {site['name']!r} has shape {tuple(shape)}")
             except (ValueError, RuntimeError, IndexError) as error:
                 raise Unsupported(advice) from error
+
+
+class WideSpace(Space):
+    """A `Space` in float64 whatever the model's own dtype, unless the model is a network or cannot run so."""
+
+    def _survey(self, double: bool) -> Survey:
+        self.widening = "mixed"
+        with suppress(Exception):  # a fault of the model's own is about to raise again
+            found = survey(self.call, torch.float64, self.device)
+            if sum(latent.shape.numel() for latent in found.latents.values()) <= _WIDENED_UP_TO:
+                return found
+        self.widening = "none"
+        return super()._survey(double)
 
 
 def _support(site: Site) -> Tensor:

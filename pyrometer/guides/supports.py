@@ -1,5 +1,6 @@
 """Maps from unconstrained space to a site's support, including those that torch lacks."""
 
+from collections.abc import Iterator
 from math import isqrt, log, pi
 from typing import Any
 
@@ -7,7 +8,10 @@ import pyro.distributions as dist
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.distributions import ComposeTransform, Transform, biject_to, constraints
+from torch.distributions import ComposeTransform, Distribution, Transform, biject_to, constraints
+
+_ON_A_CIRCLE = (torch.distributions.VonMises, dist.SineBivariateVonMises, dist.SineSkewed)
+LOCATION_SCALE = (dist.Normal, dist.StudentT, dist.Laplace, dist.Cauchy, dist.Logistic, dist.LogNormal)
 
 
 def unwrapped(fn: Any) -> Any:
@@ -15,6 +19,22 @@ def unwrapped(fn: Any) -> Any:
     while isinstance(fn, torch.distributions.Independent | dist.MaskedDistribution):
         fn = fn.base_dist
     return fn
+
+
+def tensors_of(holder: Any) -> Iterator[Tensor]:
+    for value in vars(holder).values():
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, Distribution | constraints.Constraint):
+            yield from tensors_of(value)
+
+
+def own_dtype(fn: Any) -> torch.dtype:
+    return next((each.dtype for each in tensors_of(fn) if each.is_floating_point()), torch.get_default_dtype())
+
+
+def own_device(fn: Any) -> torch.device:
+    return next((each.device for each in tensors_of(fn)), torch.get_default_device())
 
 
 def innermost(support: Any) -> Any:
@@ -62,8 +82,7 @@ def to_support(fn: Any) -> Transform:
     support = base.support
     if isinstance(base, torch.distributions.MixtureSameFamily):
         support = base.component_distribution.support
-    elif isinstance(base, torch.distributions.VonMises):  # its density repeats along the real line for ever
-        support = constraints.interval(-pi, pi)
+    support = interval_of(base) or support
     if misstates_support(base):
         transform: Transform = ComposeTransform([to_support(base.base_dist), *base.transforms])
     elif isinstance(support, type(constraints.positive_definite)):
@@ -71,9 +90,41 @@ def to_support(fn: Any) -> Transform:
     elif isinstance(innermost(support), type(constraints.simplex)):
         transform = _Simplex()
     else:
-        transform = _Probability() if innermost(support) is constraints.unit_interval else biject_to(support)
+        transform = biject_to(support)
     spare = len(fn.event_shape) - transform.codomain.event_dim
     return torch.distributions.IndependentTransform(transform, spare) if spare > 0 else transform
+
+
+def interval_of(fn: Any) -> Any:
+    """The interval that each element lies in, if it is one. An angle's density repeats along the real line."""
+    base = unwrapped(fn)
+    if isinstance(unwrapped(getattr(base, "component_distribution", base)), _ON_A_CIRCLE):
+        return constraints.interval(-pi, pi)
+    support = innermost(base.support)
+    return support if isinstance(support, constraints.interval) and not misstates_support(base) else None
+
+
+def location_and_scale(base: Any) -> tuple[Tensor, Tensor] | None:
+    """Roughly where, and how wide, a distribution is in unconstrained space. Any guess gives a valid centring.
+
+    The log of a Gamma(a) has a variance near 1/a + 1/a². A Beta's logit is the difference of two such, and a
+    Dirichlet breaks its stick by Betas.
+    """
+    if isinstance(base, LOCATION_SCALE):
+        return base.loc, base.scale
+    if isinstance(base, torch.distributions.MultivariateNormal):
+        return base.loc, base.scale_tril.diagonal(0, -2, -1)
+    if isinstance(base, torch.distributions.Gamma):
+        a = base.concentration
+        return (a / base.rate).log(), ((1 + 1 / a) / a).sqrt()
+    if isinstance(base, torch.distributions.Beta):
+        a, b, pieces = base.concentration1, base.concentration0, torch.ones(())
+    elif isinstance(base, torch.distributions.Dirichlet):
+        a, b = base.concentration[..., :-1], base.concentration[..., 1:].flip(-1).cumsum(-1).flip(-1)
+        pieces = torch.arange(a.shape[-1], 0, -1, device=a.device)
+    else:
+        return None
+    return (pieces * a / b).log(), ((1 + 1 / a) / a + (1 + 1 / b) / b).sqrt()
 
 
 def _off_the_edges(chance: Tensor) -> Tensor:
@@ -86,9 +137,24 @@ def _off_the_edges(chance: Tensor) -> Tensor:
     return torch.where(chance == 1, 1 - limits.eps, torch.where(chance == 0, limits.tiny, chance))
 
 
-class _Probability(torch.distributions.SigmoidTransform):
+class Turned(Transform):
+    """An interval as a circle, turned by a share of its length, so that its ends meet where there is no mass."""
+
+    bijective = True
+
+    def __init__(self, support: Any, turn: Tensor) -> None:
+        super().__init__()
+        self.domain = self.codomain = support
+        self.low, self.length, self.turn = support.lower_bound, support.upper_bound - support.lower_bound, turn
+
     def _call(self, x: Tensor) -> Tensor:
-        return _off_the_edges(x.sigmoid())
+        return self.low + self.length * (((x - self.low) / self.length + self.turn) % 1)
+
+    def _inverse(self, y: Tensor) -> Tensor:
+        return self.low + self.length * (((y - self.low) / self.length - self.turn) % 1)
+
+    def log_abs_det_jacobian(self, x: Tensor, y: Tensor) -> Tensor:
+        return torch.zeros_like(x)
 
 
 class _Simplex(torch.distributions.StickBreakingTransform):

@@ -1,22 +1,35 @@
 """One run of a model, to learn its sites and to refuse data that it cannot have produced."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 import pyro.distributions as dist
 import torch
+from pyro import poutine
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
-from torch.distributions import Distribution, Transform, constraints
+from torch.distributions import Transform, constraints
 
 from pyrometer.errors import InputError
-from pyrometer.guides.joint import Site, is_deterministic
-from pyrometer.guides.supports import bounds, innermost, misstates_support, support_of, to_support, unwrapped
+from pyrometer.guides.influence import Influence
+from pyrometer.guides.joint import Site, as_numbers, is_deterministic, is_reparameterised, log_prob, sample_sites
+from pyrometer.guides.supports import (
+    LOCATION_SCALE,
+    bounds,
+    innermost,
+    interval_of,
+    location_and_scale,
+    misstates_support,
+    own_dtype,
+    support_of,
+    tensors_of,
+    to_support,
+    unwrapped,
+)
 
-_LOCATION_SCALE = (dist.Normal, dist.StudentT, dist.Laplace, dist.Cauchy, dist.Logistic, dist.LogNormal)
 # Validation off, but told apart from a model's own `validate_args=False`: a plate copies either onto its sites.
 _NOT_ASKED_FOR: Any = 0
 
@@ -26,8 +39,9 @@ class Latent:
     """A continuous site.
 
     shape: its unconstrained shape. transform: from there to its support, or None if that moves with other
-    latents. centre and spread: where to look for starting points. hierarchical: whether it is a location-scale
-    site whose scale is itself latent.
+    latents. centre and spread: where to look for starting points. hierarchical: whether its width
+    there is itself latent. prior: its distribution, if that is proper and holds no latent. flat: whether it has an
+    improper one. interval: its support, if that is one.
     """
 
     shape: torch.Size
@@ -39,30 +53,23 @@ class Latent:
     spread: Tensor
     hierarchical: bool
     unbounded: bool
+    prior: Any
+    flat: bool
+    interval: Any
+
+
+def leaf_of(value: Any) -> Tensor:
+    """The unconstrained tensor behind a `pyro.param`'s value."""
+    value = getattr(value, "_pyro_unconstrained_param", value)
+    return value.unconstrained() if hasattr(value, "unconstrained") else value
 
 
 def is_discrete(fn: Any) -> bool:
     return fn.has_enumerate_support or (not constraints.is_dependent(support_of(fn)) and fn.support.is_discrete)
 
 
-def _tensors(holder: Any) -> Iterator[Tensor]:
-    for value in vars(holder).values():
-        if isinstance(value, Tensor):
-            yield value
-        elif isinstance(value, Distribution | constraints.Constraint):
-            yield from _tensors(value)
-
-
-def own_dtype(fn: Any) -> torch.dtype:
-    return next((each.dtype for each in _tensors(fn) if each.is_floating_point()), torch.get_default_dtype())
-
-
-def own_device(fn: Any) -> torch.device:
-    return next((each.device for each in _tensors(fn)), torch.get_default_device())
-
-
 def _moves(fn: Any) -> bool:
-    return misstates_support(fn) or any(bound.requires_grad for bound in _tensors(support_of(fn)))
+    return misstates_support(fn) or any(bound.requires_grad for bound in tensors_of(support_of(fn)))
 
 
 def _spanning(locs: Tensor, centre: Tensor, spread: Tensor) -> tuple[Tensor, Tensor]:
@@ -90,11 +97,16 @@ class Survey(Messenger):
         self.classed: set[str] = set()  # latents whose centres one could move
         self.switching: set[str] = set()  # the sites whose bounds one does move
         self.masked: dict[str, Site] = {}
-        self.params: set[str] = set()
+        self.childless: dict[str, Tensor] = {}
+        self.params: dict[str, Any] = {}
         self.batch_dims = 0
 
-    def _pyro_param(self, site: Site) -> None:
-        self.params.add(site["name"])
+    def _pyro_post_param(self, site: Site) -> None:
+        if self.params.setdefault(site["name"], leaf_of(site["value"])) is not leaf_of(site["value"]):
+            raise InputError(
+                f"Two of the model's modules each have a parameter named {site['name']!r}. Make both attributes of "
+                "one PyroModule, which names them apart."
+            )
 
     def _pyro_sample(self, site: Site) -> None:
         name, fn = site["name"], site["fn"]
@@ -102,7 +114,7 @@ class Survey(Messenger):
             return
         if not hasattr(fn, "shape"):
             raise InputError(f"The site {name!r} needs a distribution from pyro.distributions, not {type(fn)}.")
-        if is_deterministic(site):
+        if is_deterministic(site) or is_reparameterised(site):
             self.deterministic[name] = site["value"].shape
             return
         if name in self.latents or name in self.discrete or name in self.observed:
@@ -137,7 +149,7 @@ class Survey(Messenger):
         shape, dtype = torch.Size(transform.inverse_shape(fn.shape())), self.dtype or own_dtype(fn)
         centre = torch.zeros(shape, dtype=torch.float64, device=self.device)
         spread = torch.ones_like(centre)
-        located = isinstance(base, _LOCATION_SCALE)
+        located = isinstance(base, LOCATION_SCALE)
         if located and not base.loc.requires_grad:
             centre = centre + base.loc.to(self.device)
             self.classed |= {site["name"]} if self.discrete else set()
@@ -147,7 +159,8 @@ class Survey(Messenger):
             locs = getattr(unwrapped(base.component_distribution), "loc", None)
             if locs is not None and not locs.requires_grad:
                 centre, spread = _spanning(locs.movedim(-1 - len(base.event_shape), 0), centre, spread)
-        joint = isinstance(base, dist.MultivariateNormal)
+        frame = location_and_scale(base)
+        flat = isinstance(base, dist.ImproperUniform) or site["mask"] is False or vars(fn).get("_mask") is False
         if site["mask"] is not None and site["mask"] is not True:
             self.masked[site["name"]] = site
         self.latents[site["name"]] = Latent(
@@ -158,8 +171,11 @@ class Survey(Messenger):
             None if _moves(fn) else transform,
             centre,
             spread,
-            hierarchical=(located and base.scale.requires_grad) or (joint and base.scale_tril.requires_grad),
+            hierarchical=frame is not None and frame[1].requires_grad,
             unbounded=innermost(fn.support) is constraints.real and not misstates_support(fn),
+            prior=None if flat or any(each.requires_grad for each in tensors_of(fn)) else fn,
+            flat=flat,
+            interval=interval_of(fn),
         )
         return transform((centre + spread * (torch.rand_like(centre) - 0.5)).to(dtype).requires_grad_())
 
@@ -179,7 +195,7 @@ class Survey(Messenger):
             )
 
     def check_values(self, site: Site) -> None:
-        name, fn, value = site["name"], site["fn"], site["value"]
+        name, fn, value = site["name"], site["fn"], as_numbers(site["fn"], site["value"])
         support = support_of(fn)
         if constraints.is_dependent(support) or isinstance(fn, dist.Unit) or value.requires_grad:
             return
@@ -235,19 +251,38 @@ def _probe_discrete(found: Survey, run: Callable[[], Any]) -> None:
             found.latents[name] = replace(found.latents[name], transform=None)
 
 
-def survey(run: Callable[[], Any], double: bool, device: torch.device) -> Survey:
-    """Survey the model. If its data is in float64, so are its latents, unless the model cannot run so."""
-    failure: Exception | None = None
-    # Data in a closure is not seen until the model runs, so the other dtype always gets its turn.
-    for dtype in [torch.float64, None] * 5 if double else [None] * 8 + [torch.float64] * 2:
-        try:
-            with dist.validation_enabled(_NOT_ASKED_FOR), torch.enable_grad():
-                with Survey(dtype, device) as found:
-                    run()
-                _probe_discrete(found, run)
-            return found
-        except ZeroDivisionError as error:
-            raise InputError(f"The model does not run: {error}. Look for a plate with no rows.") from error
-        except RuntimeError as error:  # such as a matrix that is singular at this point
-            failure = failure or error
-    raise InputError(f"The model does not run: {failure}") from failure
+def _childless(found: Survey, run: Callable[[], Any]) -> dict[str, Tensor]:
+    """The latent counts on which no other site depends, such as missing observations, with a value of each."""
+    counts = {
+        name
+        for name, site in found.discrete.items()
+        if not site["fn"].has_enumerate_support or hasattr(unwrapped(site["fn"]), "total_count")
+    }
+    if not counts or not found.latents:
+        return {}
+    influence = Influence()
+
+    class Marking(Messenger):
+        def _pyro_post_sample(self, site: Site) -> None:
+            if site["name"] in counts:
+                influence.mark(site["value"], frozenset([site["name"]]))
+
+    with influence, poutine.trace() as tracer, Marking(), Survey(found.dtype, found.device):
+        run()
+    for site in sample_sites(tracer.trace):
+        with influence:
+            counts -= influence.of(log_prob(site)) - {site["name"]}
+    return {name: found.discrete[name]["value"] for name in sorted(counts - influence.escaped)}
+
+
+def survey(run: Callable[[], Any], dtype: torch.dtype | None, device: torch.device) -> Survey:
+    """Survey the model with its latents in `dtype`; or, given None, each in its distribution's own."""
+    with dist.validation_enabled(_NOT_ASKED_FOR), torch.enable_grad():
+        with Survey(dtype, device) as found:
+            run()
+        _probe_discrete(found, run)
+        found.childless = _childless(found, run)
+    for name, value in found.childless.items():  # they are drawn afterwards, as deterministic sites are computed
+        found.deterministic[name] = value.shape
+        del found.discrete[name]
+    return found

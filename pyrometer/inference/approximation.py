@@ -46,7 +46,7 @@ class Approximation(Posterior):
         self.count = int(np.clip(_MOST_VALUES // max(size, 1), _FEWEST_DRAWS, _DRAWS * (4 if size <= 3 else 1)))
         self._draws: Sites | None = None
         with self.active():
-            self.params = {name: pyro.param(name).numpy(force=True).copy() for name in objective.named}
+            self.params = objective.params()
 
     @contextmanager
     def active(self, stream: int = 2) -> Iterator[None]:
@@ -60,13 +60,15 @@ class Approximation(Posterior):
         ):
             yield
 
-    def sample(self, one: Callable[[], dict[str, Tensor]], count: int, stream: int) -> dict[str, Tensor]:
+    def sample(
+        self, one: Callable[[], dict[str, Tensor]], count: int, stream: int, strict: bool = False
+    ) -> dict[str, Tensor]:
         """`count` results of `one`, on the engine."""
         engine = "plain" if self.objective.estimate.tier == "plain" and self.space.size > 1000 else None
         with self.active(stream):
             numbers = torch.zeros(count, 1, device=self.space.device)
             return in_blocks(
-                Batched(lambda _: one(), engine or self.objective.context.for_checks().engine),
+                Batched(lambda _: one(), engine or self.objective.context.for_checks().engine, strict),
                 numbers,
                 _MOST_VALUES // self.count,
             )
@@ -77,7 +79,7 @@ class Approximation(Posterior):
 
     def draws(self) -> Sites:
         if self._draws is None:
-            drawn = self.sample(self.sites, self.count, stream=2)
+            drawn = self.sample(self.sites, self.count, stream=2, strict=True)
             large = self.count < _DRAWS and all(each.dtype == torch.float32 for each in self.space.latents.values())
             self._draws = as_chain({n: v.float() if large and v.is_floating_point() else v for n, v in drawn.items()})
         return self._draws

@@ -7,12 +7,14 @@ from pyrometer.data.records import stored
 from pyrometer.errors import Unsupported
 from pyrometer.inference.exact import Exact
 from pyrometer.inference.gibbs import Gibbs
-from pyrometer.inference.method import Context, Method, Outcome
+from pyrometer.inference.method import Context, Method, Outcome, explained
+from pyrometer.inference.metropolis import Metropolis
 from pyrometer.inference.nuts import NUTS
 from pyrometer.inference.problem import Problem
 from pyrometer.inference.svi import SVI
 from pyrometer.inference.target import space_of
 
+_FINAL = {"improper", "interrupted", "model_raises", "one_batch"}  # which no other method would mend
 _REWEIGHED_UP_TO = 100  # latents; beyond that, importance weights are never even enough to pass a guide
 
 
@@ -24,6 +26,7 @@ class Auto:
     A guide passes here only on importance reweighting, since a NUTS run to check it would cost about as much as
     one to replace it. Separate modes bring in `mixture`. Discrete latents that cannot be summed out go to `gibbs`,
     or if there are no others to `exact`. A model with `pyro.param`s stays with guides, which alone learn them.
+    A density that jumps goes to `metropolis`.
     """
 
     name: ClassVar[str] = "auto"
@@ -35,7 +38,7 @@ class Auto:
             method = ladder.pop(0)
             method = problem.scenario.adapt(method) if problem.scenario else method
             try:
-                with context.isolated():
+                with context.isolated(), explained(method):
                     tried.append(replace(method.run(problem, context), method=method))
             except Unsupported as error:
                 refusal = error
@@ -43,6 +46,10 @@ class Auto:
             if len(tried) == 1 and tried[0].diagnostics.figures.get("modes", 1) > 1:
                 # NUTS would stay in the modes where it starts, and might not show it.
                 ladder = [SVI("mixture", tolerance=0.08), *ladder[-1:]]
+            if method.name == "nuts" and tried[-1].diagnostics.codes & {"discontinuous", "step_collapsed"}:
+                ladder = [Metropolis()]
+            if tried[-1].diagnostics.codes & _FINAL:
+                break
         if not tried:
             raise refusal or Unsupported("No method serves this model.")
         return tried[-1]
@@ -52,7 +59,9 @@ class Auto:
         if default:
             return [default]
         space = space_of(problem, context)
-        if space.found.params:
+        if space.found.params and not (space.size or space.discrete):
+            return [SVI("map")]
+        if space.found.params or space.short:
             first = "gumbel" if space.enumeration_fault() or not space.size else "normal"
             return [SVI(guide, tolerance=0.08) for guide in (first, "full_rank", "flow")]
         if not space.size and space.discrete:

@@ -79,16 +79,20 @@ class Comparison:
 
     @property
     def best(self) -> str | None:
-        """The cheapest method that passed every check."""
-        passed = [name for name, fit in self.fits.items() if fit.diagnostics.ok]
-        return min(passed, key=lambda name: self.table.seconds[name], default=None)
+        """The cheapest method that passed every check; of those that the clock cannot tell apart, the first listed."""
+        passed = {name: self.table.seconds[name] for name, fit in self.fits.items() if fit.diagnostics.ok}
+        return next((name for name, seconds in passed.items() if seconds <= 2 * min(passed.values()) + 1), None)
 
     @property
     def advice(self) -> str:
         if self.best is None:
             return "No method passed its checks. See the verdicts before using any."
         others = [name for name, fit in self.fits.items() if fit.diagnostics.ok and name != self.best]
-        also = f" It is the cheapest of those that passed, ahead of {', '.join(others)}." if others else ""
+        also = (
+            f" It is the cheapest of those that passed, give or take the clock, ahead of {', '.join(others)}."
+            if others
+            else ""
+        )
         return f"Trust {self.best}.{also}"
 
     def distances(self) -> pd.DataFrame:

@@ -16,9 +16,10 @@ from pyrometer.data.files import PathLike
 from pyrometer.data.inputs import inputs_protected
 from pyrometer.diagnostics.convergence import labels, mixing, monte_carlo_error
 from pyrometer.diagnostics.findings import Diagnostics
+from pyrometer.diagnostics.labels import relabelled
 from pyrometer.errors import InputError, Unsupported, unknown
 from pyrometer.inference.method import Context, Method
-from pyrometer.inference.posterior import Posterior, Sites
+from pyrometer.inference.posterior import Draws, Posterior, Sites
 from pyrometer.inference.predictive import log_likelihood, predictive
 from pyrometer.inference.problem import Problem
 from pyrometer.inference.sampler import Sampler
@@ -26,6 +27,7 @@ from pyrometer.inference.saving import save_fit
 from pyrometer.inference.scenario import Scenario
 
 _STATISTICS = {"diverging": "diverging", "energy": "energy", "log_density": "lp", "steps": "n_steps"}
+_SUMMARY = ["mean", "sd", "q05", "q50", "q95"]
 _MOST_LOG_LIKELIHOODS = 100_000_000
 
 
@@ -59,21 +61,29 @@ class Fit:
     @property
     def sizes(self) -> pd.Series:
         """How many scalars each site has."""
-        return pd.Series({name: values[0, 0].size for name, values in self.draws.items()})
+        return pd.Series({name: values[0, 0].size for name, values in self.draws.items()}, dtype=int)
 
     def summary(self, sites: Iterable[str] | None = None) -> pd.DataFrame:
-        """Mean, sd and quantiles of every scalar; for samplers also ess_bulk, ess_tail and r_hat."""
+        """Mean, sd and quantiles of every scalar; for samplers also ess_bulk, ess_tail and r_hat.
+
+        It shows what the verdict saw: components in one order if labels can switch, and nested R-hat if it used that.
+        """
         names = list(self.draws if sites is None else [sites] if isinstance(sites, str) else sites)
         for name in set(names) - self.draws.keys():
             raise unknown("site", name, self.draws)
-        draws, parts = {name: self.draws[name] for name in names}, []
-        for name, values in draws.items():
-            flat = self.posterior.pooled(name).reshape(values.shape[0] * values.shape[1], -1).astype(float)
-            mean, sd = self.posterior.moments(name)
+        checked = relabelled(self.draws, getattr(self.posterior, "symmetries", ()))
+        posterior = self.posterior if checked is self.draws else Draws({**self.draws, **checked})
+        parts = [] if names else [pd.DataFrame(columns=_SUMMARY, dtype=float)]
+        for name in names:
+            values, (mean, sd) = self.draws[name], posterior.moments(name)
+            flat = posterior.pooled(name).reshape(values.shape[0] * values.shape[1], -1).astype(float)
             table = np.column_stack([mean.ravel(), sd.ravel(), *np.quantile(flat, [0.05, 0.5, 0.95], axis=0)])
-            parts.append(pd.DataFrame(table, labels(name, values.shape[2:]), ["mean", "sd", "q05", "q50", "q95"]))
+            parts.append(pd.DataFrame(table, labels(name, values.shape[2:]), _SUMMARY))
         summary = pd.concat(parts)
-        return summary.join(mixing(draws)) if isinstance(self.method, Sampler) else summary
+        if not isinstance(self.method, Sampler):
+            return summary
+        superchains = int(self.diagnostics.figures.get("superchains", 0))
+        return summary.join(mixing({name: checked[name] for name in names if name in checked}, superchains))
 
     def brief(self, most: int = 40) -> pd.DataFrame:
         """The summary of as many of the smallest sites as fit in `most` rows."""
@@ -83,7 +93,7 @@ class Fit:
 
     def monte_carlo_error(self) -> pd.DataFrame:
         """Each scalar's mcse_mean and mcse_sd, and its autocorrelation at lag 1."""
-        return monte_carlo_error(self.draws)
+        return monte_carlo_error({**self.draws, **relabelled(self.draws, getattr(self.posterior, "symmetries", ()))})
 
     def predict(self, /, *args: Any, **kwargs: Any) -> Any:
         """`predict(table, level=0.9)`: mean, sd, epistemic_sd, lower and upper by row, in the target's units.

@@ -1,23 +1,30 @@
 """The contract between the runner and a method."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
+from traceback import walk_tb
 from typing import Literal, Protocol
+from weakref import WeakKeyDictionary
 
 import pyro
 import torch
 from pyro.poutine import runtime
+from torch import Tensor
 from tqdm.auto import tqdm
 
 from pyrometer.diagnostics.findings import Diagnostics
+from pyrometer.diagnostics.labels import Symmetry, relabelled
+from pyrometer.errors import InputError, Unsupported
 from pyrometer.inference.posterior import Posterior, Sites
 from pyrometer.inference.problem import Problem
-from pyrometer.inference.symmetry import without_labels
+from pyrometer.inference.symmetry import find_symmetries
 
 Engine = Literal["auto", "traced", "plain", "pyro"]
 BAR_DELAY = 0.3  # seconds; work that is over sooner shows no bar
+_LIBRARIES = {"torch", "pyro", "zuko", "numpy", "scipy", "pandas", "arviz_stats", "llvmlite", *sys.stdlib_module_names}
+_symmetries: WeakKeyDictionary[Problem, tuple[Symmetry, ...]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -28,10 +35,17 @@ class Context:
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     engine: Engine = "auto"
     progress: bool | None = None  # None: on a terminal or in a notebook
+    absorbing: bool = False  # whether 0 × ∞ is 0, in the density and in its gradient
+    turns: Mapping[str, Tensor] = field(default_factory=dict)  # for latents on a circle: see `Space.turn`
 
     def for_checks(self) -> "Context":
         """For work that Pyro has no own way of doing, and which `engine="pyro"` therefore leaves to the engine."""
         return replace(self, engine="auto") if self.engine == "pyro" else self
+
+    def absorb(self) -> None:
+        """Start again with 0 × ∞ as 0, unless it is so already."""
+        if not self.absorbing:
+            raise Refit(replace(self, absorbing=True))
 
     def bar(self, label: str, total: int | None = None) -> tqdm:
         notebook = "ipykernel" in sys.modules  # whose output is no terminal, so that tqdm alone would hide the bar
@@ -64,6 +78,28 @@ class Context:
             if torch.get_default_device().type != "cpu":
                 stack.enter_context(torch.device("cpu"))
             yield
+
+
+class Refit(Exception):
+    """A run has shown that the model needs another `context`. The runner starts again, and reports the `reason`."""
+
+    def __init__(self, context: Context, reason: str = "") -> None:
+        super().__init__(context, reason)
+        self.context, self.reason = context, reason
+
+
+@contextmanager
+def explained(method: "Method") -> Iterator[None]:
+    """What goes wrong inside becomes a refusal, with its cause attached, unless the user's own code raised it."""
+    try:
+        yield
+    except (InputError, Refit, MemoryError, Warning):
+        raise
+    except Exception as error:
+        packages = [frame.f_globals.get("__name__", "").partition(".")[0] for frame, _ in walk_tb(error.__traceback__)]
+        if [each for each in packages if each not in _LIBRARIES][-1] != "pyrometer":
+            raise
+        raise Unsupported(f"{method.name} failed on this model. {type(error).__name__}: {error}") from error
 
 
 def reseed(seed: int, device: torch.device) -> None:
@@ -107,5 +143,15 @@ def identified(problem: Problem, draws: Sites) -> Sites:
     """The quantities on which to check and compare fits of `problem`."""
     if problem.scenario:
         return problem.scenario.identified(draws)
-    with Context(device=problem.device).isolated():
-        return without_labels(problem, draws)
+    return relabelled(draws, symmetries(problem, draws))
+
+
+def symmetries(problem: Problem, draws: Sites) -> tuple[Symmetry, ...]:
+    """The ways in which a user's own model can switch labels, judged where its first `draws` lie."""
+    if problem.scenario:
+        return ()
+    key = problem.origin or problem
+    if key not in _symmetries:
+        with Context(device=problem.device).isolated():
+            _symmetries[key] = find_symmetries(problem, draws)
+    return _symmetries[key]

@@ -10,7 +10,9 @@ from torch import Tensor
 from pyrometer.data.records import stored
 from pyrometer.diagnostics.findings import Diagnostics
 from pyrometer.errors import InputError
+from pyrometer.guides.arithmetic import Arithmetic
 from pyrometer.guides.space import placing
+from pyrometer.inference.audit import audit
 from pyrometer.inference.engine import Batched, Bundle, Fixed, Routine
 from pyrometer.inference.method import Context
 from pyrometer.inference.metric import Metric, diagonal
@@ -124,7 +126,7 @@ class _Hastings:
         self.decide = Fixed(accept)
 
     def _offers(self, values: dict[str, Tensor]) -> Mapping[str, Any]:
-        with placing(self.target.space.device):
+        with placing(self.target.space.device), Arithmetic(self.target.space.widening):
             offers = self.proposal(dict(values))
         if not isinstance(offers, Mapping) or offers.keys() != values.keys():
             raise InputError(f"The proposal must return a dict with a distribution for each of {', '.join(values)}.")
@@ -180,6 +182,9 @@ class WalkChains(Chains):
     def exhausted(self, share: float = 1) -> bool:
         return self.steps * self.count * (self.target.work + 2 * CALL_WORK) > share * BUDGET / 2
 
+    def stalls(self, states: list[Bundle], step_size: Tensor) -> bool:
+        return False
+
     def step(self) -> Record:
         self.steps += 1
         self.state = self.walk(self.state, *self.settings)
@@ -191,4 +196,4 @@ class WalkChains(Chains):
     def review(self, kept: Record) -> Diagnostics:
         figures = {"acceptance": kept["acceptance"].mean().item(), "step_size": self.settings[0].value[0].item()}
         traces = {"log_density": kept["log_density"][..., 0].numpy(force=True)}
-        return Diagnostics(figures=figures, traces=traces) + self.target.notes
+        return Diagnostics(figures=figures, traces=traces) + audit(self.target, kept["position"]) + self.target.notes

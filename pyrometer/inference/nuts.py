@@ -1,5 +1,6 @@
 """The No-U-Turn sampler, over many chains at once."""
 
+from collections import deque
 from dataclasses import dataclass
 from math import ceil, log2
 from typing import ClassVar
@@ -8,9 +9,10 @@ import torch
 from torch import Tensor
 
 from pyrometer.data.records import stored
-from pyrometer.diagnostics.findings import Diagnostics
+from pyrometer.diagnostics.findings import Diagnostics, check
 from pyrometer.diagnostics.hamiltonian import MOST_DIVERGENT, review_energy
 from pyrometer.errors import InputError
+from pyrometer.inference.audit import audit
 from pyrometer.inference.engine import Bundle
 from pyrometer.inference.method import Context
 from pyrometer.inference.metric import DENSE_UP_TO, Metric
@@ -19,6 +21,7 @@ from pyrometer.inference.problem import Problem
 from pyrometer.inference.pyro_own import PyroChains
 from pyrometer.inference.sampler import Chains, Plan, Record, Sampler
 from pyrometer.inference.search import searched_start
+from pyrometer.inference.stalls import review_continuity, review_propriety
 from pyrometer.inference.target import Target, space_of
 from pyrometer.inference.trajectory import Transition, Tree
 from pyrometer.inference.warmup import Warmup
@@ -30,6 +33,8 @@ _TRIAL = 60  # draws with shortened trajectories, after which they get their len
 _SLUGGISH = 0.5  # any lag-1 autocorrelation is above this
 _LATENT_WORK = 200  # and what its metric and its tree cost, for each latent
 _MANY, _SUPERCHAINS = 64, 8  # from this many chains up, they start in groups and are judged by nested R-hat
+_CRAWLING, _COLLAPSED = 0.02, 1e-5  # step sizes, where the metric has made the posterior's sds about 1
+_STALLED_DEPTH = 4
 _ACCEPTANCES = (0.8, 0.93, 0.99)
 _STATISTICS = Tree._fields[Tree._fields.index("log_density") : Tree._fields.index("stopped") + 1]
 
@@ -73,6 +78,7 @@ class NUTS(Sampler):
 
 class NutsChains(Chains):
     pace = 1
+    gives_up = True
 
     def __init__(
         self,
@@ -93,14 +99,18 @@ class NutsChains(Chains):
         self.acceptance, *self.cautious = [method.target_accept] if method.target_accept else _ACCEPTANCES
         self.transition = Transition(target)
         self.lengths: list[Tensor] = []
+        self.latest: deque[Bundle] = deque(maxlen=25 if target.size <= DENSE_UP_TO else 0)
+        self.stall = Diagnostics()
         self.warm = Warmup(target, self, state, metric)
         self.warm.run(method.warmup)
+        if self.stall.ok and self.latest and torch.cat([tree.diverged for tree in self.latest]).double().mean() > 0.05:
+            self.stall = audit(target, torch.cat([tree.position for tree in self.latest]))
         self._fix_settings()
 
     def _fix_settings(self) -> None:
         self.state = self.warm.state
         self.settings = (Bundle.of(self.warm.step_size), Bundle.shared(self.warm.metric))
-        self.depth = min(self.method.max_depth, self._enough_depth())
+        self.depth = min(self.method.max_depth, self._enough_depth() if self.stall.ok else _STALLED_DEPTH)
         self.trial: list[Tensor] = []
 
     def _enough_depth(self) -> int:
@@ -119,15 +129,34 @@ class NutsChains(Chains):
         depth = min(self.method.max_depth, max(10 - haste - (haste > 0), 5) if haste else self.method.max_depth)
         tree = self.transition(state, step_size, metric, depth)
         self.lengths.append(tree.steps.clone())
+        self.latest.append(tree)
         return tree, torch.where(tree.steps > 0, tree.acceptance / tree.steps, self.acceptance - 0.1)
+
+    def stalls(self, states: list[Bundle], step_size: Tensor) -> bool:
+        positions, gradients = (
+            torch.cat([getattr(each, name) for each in states]) for name in ("position", "gradient")
+        )
+        if self.target.space.has_flat:
+            self.stall = review_propriety(self.target, positions, gradients)
+        step, steps = step_size.median().item(), torch.cat(self.lengths[-len(states) :]).mean().item()
+        if self.stall.ok and step < _CRAWLING and steps > 2**self.method.max_depth / 8:
+            self.stall = review_continuity(self.target, positions)
+            if self.stall.ok:
+                self.stall = check(
+                    step > _COLLAPSED or self.warm.iterations < 100,
+                    "step_collapsed",
+                    f"The step size collapsed to {step:.1g}, so the chains cannot move. Look for a density that is "
+                    "unbounded, or rough with rounding, and for a gradient that is not the density's.",
+                )
+        return not self.stall.ok
 
     def exhausted(self, share: float = 1) -> bool:
         step = self.target.work + CALL_WORK + _LATENT_WORK * self.target.size // self.target.speed
-        return self.transition.gradients * self.count * step > share * self.budget
+        return not self.stall.ok or self.transition.gradients * self.count * step > share * self.budget
 
     def step(self) -> Record:
         self.state = self.transition(self.state, *self.settings, self.depth)
-        if self.depth < self.method.max_depth and len(self.trial) < _TRIAL:
+        if self.depth < self.method.max_depth and self.stall.ok and len(self.trial) < _TRIAL:
             self.trial.append(self.state.position.clone())
             if len(self.trial) == _TRIAL and _memory(torch.stack(self.trial, 1)) > _SLUGGISH:
                 self.depth = self.method.max_depth
@@ -139,6 +168,9 @@ class NutsChains(Chains):
     def retuned(self, kept: Record) -> bool:
         if _statistics(kept)["diverged"].mean() <= MOST_DIVERGENT or not self.cautious or self.exhausted(0.3):
             return False
+        self.stall = audit(self.target, kept["position"])  # a shorter step is no cure for where the model fails
+        if not self.stall.ok:
+            return False
         self.acceptance = self.cautious.pop(0)
         self.warm.state, self.warm.step_size = self.state, self.warm.step_size / 2
         self.warm.tune_step(60)
@@ -146,6 +178,7 @@ class NutsChains(Chains):
         return True
 
     def review(self, kept: Record) -> Diagnostics:
+        audited = audit(self.target, kept["position"]) if self.stall.ok else self.stall
         kept = _statistics(kept)
         traces = {name: kept[name].numpy(force=True) for name in ("log_density", "energy", "steps")}
         traces["diverging"] = kept["diverged"].numpy(force=True) > 0
@@ -157,9 +190,10 @@ class NutsChains(Chains):
             "warmup": self.warm.iterations,
             "gradients": self.transition.gradients * self.count,
         }
+        figures |= {"superchains": self.superchains} if self.superchains else {}
         hit = f"{depth_hits} trajectories reached the depth limit. That costs time, not accuracy."
         found = Diagnostics(notes=(hit,) if depth_hits else (), figures=figures, traces=traces)
-        return review_energy(traces["diverging"], traces["energy"]) + found + self.target.notes
+        return audited + review_energy(traces["diverging"], traces["energy"]) + found + self.target.notes
 
 
 def _statistics(kept: Record) -> Record:

@@ -4,15 +4,20 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
+import pyro
 import torch
-from pyro import poutine
+from pyro.poutine.messenger import Messenger
 from torch import Tensor
+from torch.distributions import transform_to
 
 from pyrometer.errors import InputError, Unsupported, unknown
 from pyrometer.guides.base import Guide, Step
 from pyrometer.guides.space import Space
+from pyrometer.guides.survey import leaf_of
 from pyrometer.inference.engine import Batched, Bundle, Layout
 from pyrometer.inference.method import Context
+from pyrometer.inference.target import backward
 
 BatchSize = int | Mapping[str, int] | None
 
@@ -62,21 +67,31 @@ class Batches:
         return batch
 
 
+class _Params(Messenger):
+    """Notes each `pyro.param`. Modules that keep their own may use one name twice, and the model's comes last."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.leaves: list[Tensor] = []
+        self.named: dict[str, tuple[Tensor, Any]] = {}
+
+    def _pyro_post_param(self, site: dict[str, Any]) -> None:
+        name, leaf, state = site["name"], leaf_of(site["value"]), pyro.get_param_store()
+        stored = name in state and leaf_of(state[name]) is leaf
+        self.leaves.append(leaf)
+        self.named[name] = leaf, state._constraints[name] if stored else site["kwargs"]["constraint"]
+
+
 class Objective:
     """The guide's parameters, and the `pyro.param`s of the guide and the model, as one vector."""
 
     def __init__(self, guide: Guide, batches: Batches, particles: int | None, context: Context) -> None:
         self.guide, self.batches, self.context = guide, batches, context
-        device = guide.space.device
-        with poutine.trace(param_only=True) as tracer:
-            guide.objective(Step(batches.next(), *torch.zeros(2, device=device)))
-        self.named = {
-            name: _leaf(site["value"]) for name, site in tracer.trace.nodes.items() if site["type"] == "param"
-        }
-        own = list(guide.parameters())
-        self.leaves = {
-            str(n): leaf for n, leaf in enumerate(dict.fromkeys([*own, *self.named.values()])) if leaf.requires_grad
-        }
+        with _Params() as params:
+            guide.objective(Step(batches.next(), *torch.zeros(2, device=guide.space.device)))
+        self.named, own = params.named, list(guide.parameters())
+        leaves = dict.fromkeys([*own, *params.leaves])
+        self.leaves = {str(n): leaf for n, leaf in enumerate(leaves) if leaf.requires_grad}
         if not self.leaves:
             raise InputError("The guide has no parameters to learn. Declare them with pyro.param.")
         self.layout, self.own = Layout.of(self.leaves), sum(leaf.numel() for leaf in own)
@@ -86,6 +101,11 @@ class Objective:
         self.each(self.initial, 0)
         if particles is None and self.estimate.tier == "plain":
             self.numbers = self._numbered(1 if guide.is_point or self.layout.size > 1000 else 2)
+
+    def params(self) -> dict[str, np.ndarray]:
+        """The present value of each `pyro.param`."""
+        values = {name: transform_to(constraint)(leaf) for name, (leaf, constraint) in self.named.items()}
+        return {name: value.numpy(force=True).copy() for name, value in values.items()}
 
     def _numbered(self, particles: int) -> Bundle:
         count = particles + -particles % self.guide.strata
@@ -111,7 +131,8 @@ class Objective:
         try:
             with self.borrowed(vector), torch.enable_grad():
                 elbo = self.guide.objective(Step({name[1:]: rows for name, rows in given.items()}, particle, age))
-                slopes = torch.autograd.grad(elbo, list(self.leaves.values()), materialize_grads=True)
+                with backward(self.guide.space):
+                    slopes = torch.autograd.grad(elbo, list(self.leaves.values()), materialize_grads=True)
         except torch.linalg.LinAlgError:
             return {"elbo": vector.sum() * torch.nan} | self.layout.unpack(vector * torch.nan)
         return {"elbo": elbo} | dict(zip(self.leaves, slopes, strict=True))
@@ -126,8 +147,3 @@ class Objective:
         each = self.each(vector, age)
         mean = each @ each.new_full(each.shape[1:], 1 / each.shape[1])  # several times faster than mean(1)
         return (mean[0] + 0 * mean.sum()).item(), mean[1:]
-
-
-def _leaf(value: Any) -> Tensor:
-    value = getattr(value, "_pyro_unconstrained_param", value)
-    return value.unconstrained() if hasattr(value, "unconstrained") else value

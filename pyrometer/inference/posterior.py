@@ -7,6 +7,7 @@ from typing import Protocol
 import numpy as np
 
 from pyrometer.data.records import stored
+from pyrometer.diagnostics.labels import Symmetry
 
 Sites = Mapping[str, np.ndarray]
 
@@ -38,10 +39,14 @@ class Posterior(Protocol):
 @stored("draws")
 @dataclass(frozen=True)
 class Draws(Posterior):
-    """A posterior given by draws, and by the exact mean and sd of any sites for which those are known."""
+    """A posterior given by draws, and by the exact mean and sd of any sites for which those are known.
+
+    symmetries: the ways in which the draws may have switched labels.
+    """
 
     values: Sites
     exact: Mapping[str, tuple[np.ndarray, np.ndarray]] = field(default_factory=dict)
+    symmetries: tuple[Symmetry, ...] = ()
 
     def moments(self, site: str) -> tuple[np.ndarray, np.ndarray]:
         return self.exact.get(site) or super().moments(site)

@@ -15,7 +15,7 @@ from pyrometer.errors import InputError
 from pyrometer.guides.amortized import Amortized
 from pyrometer.guides.joint import Site, is_deterministic, log_prob, sample_sites
 from pyrometer.guides.plates import rows
-from pyrometer.guides.survey import own_dtype
+from pyrometer.guides.supports import own_dtype
 from pyrometer.inference.approximation import Approximation, Encoded, as_chain
 from pyrometer.inference.engine import Batched, Layout
 from pyrometer.inference.method import Context

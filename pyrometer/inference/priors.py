@@ -10,8 +10,7 @@ from pyro.poutine.messenger import Messenger
 
 from pyrometer.errors import InputError, unknown
 from pyrometer.guides.space import Space
-from pyrometer.guides.supports import innermost
-from pyrometer.guides.survey import own_device, own_dtype
+from pyrometer.guides.supports import innermost, own_device, own_dtype
 
 
 class WithPriors:
@@ -20,11 +19,11 @@ class WithPriors:
     def __init__(self, model: Callable[..., Any], priors: Mapping[str, Any]) -> None:
         self.model, self.priors = model, priors
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         with _Replace(self.priors):
             return self.model(*args, **kwargs)
 
-    def check(self, *args: Any, **kwargs: Any) -> None:
+    def check(self, /, *args: Any, **kwargs: Any) -> None:
         """Refuse a name that is no latent site of the model, and a prior that does not fit its site."""
         with torch.random.fork_rng([]):
             space = Space(self, *args, **kwargs)

@@ -11,6 +11,7 @@ from pyrometer.diagnostics.hamiltonian import review_energy
 from pyrometer.guides.placed import Placed
 from pyrometer.guides.plates import rows
 from pyrometer.inference.ascent import Ascent
+from pyrometer.inference.audit import audit
 from pyrometer.inference.objective import Objective
 from pyrometer.inference.posterior import Sites
 from pyrometer.inference.sampler import Chains, Plan, Record
@@ -75,7 +76,8 @@ class PyroChains(Chains):
 
     def review(self, kept: Record) -> Diagnostics:
         diverging = kept["diverged"].numpy(force=True)
-        return review_energy(diverging, None) + Diagnostics(traces={"diverging": diverging}) + self.target.notes
+        found = review_energy(diverging, None) + audit(self.target, kept["position"])
+        return found + Diagnostics(traces={"diverging": diverging}) + self.target.notes
 
 
 def climb_with_pyro(objective: Objective, ascent: Ascent, steps: int) -> None:

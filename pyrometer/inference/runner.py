@@ -3,15 +3,15 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from time import perf_counter
 
 import torch
 
-from pyrometer.errors import InputError
+from pyrometer.errors import InputError, Unsupported
 from pyrometer.inference.fit import Fit
-from pyrometer.inference.method import Context, Method
+from pyrometer.inference.method import Context, Method, Outcome, Refit, explained
 from pyrometer.inference.problem import Problem
-from pyrometer.inference.ranges import review_ranges
 
 _MIXED_DEVICES = re.compile(r"same device|is on CPU|torch\.cuda\.\w+.*should be the same|device type tensor to numpy")
 
@@ -21,15 +21,12 @@ def run(problem: Problem, method: Method, context: Context) -> Fit:
     began = perf_counter()
     scenario = problem.scenario
     method = scenario.adapt(method) if scenario else method
-    with torch.inference_mode(False), context.isolated(), _one_device(context):
-        moved = problem if scenario else problem.to(context.device)  # a scenario's method moves what it needs
-        outcome = method.run(moved, context)
-        posterior, diagnostics = outcome.posterior, outcome.diagnostics
-        if scenario:
+    outcome, context = _attempt(problem, method, context)
+    posterior, diagnostics = outcome.posterior, outcome.diagnostics
+    if scenario:
+        with torch.inference_mode(False), context.isolated():
             posterior = scenario.aligned(posterior)
             diagnostics += scenario.review(posterior)
-        elif diagnostics.ok and outcome.tier != "direct":
-            diagnostics += review_ranges(moved, posterior.draws(), outcome.params)
     return Fit(
         posterior,
         diagnostics,
@@ -44,6 +41,25 @@ def run(problem: Problem, method: Method, context: Context) -> Fit:
         params=outcome.params,
         model=problem.model,
     )
+
+
+def _attempt(problem: Problem, method: Method, context: Context) -> tuple[Outcome, Context]:
+    """The method's outcome, and the context in which it came to one. No refit is asked for twice."""
+    try:
+        with torch.inference_mode(False), context.isolated(), _one_device(context), explained(method):
+            # A scenario's method moves what it needs.
+            return method.run(problem if problem.scenario else problem.to(context.device), context), context
+    except Refit as refit:
+        # Checks run on the engine even under engine="pyro", and ask in their own context.
+        engine = refit.context.engine if refit.reason and context.engine != "pyro" else context.engine
+        if refit.reason and engine == context.engine:
+            raise Unsupported(f"{method.name} cannot be checked on this model, as {refit.reason}.") from None
+        context, reason = (
+            replace(context, engine=engine, absorbing=refit.context.absorbing, turns=refit.context.turns),
+            refit.reason,
+        )
+    outcome, final = _attempt(problem, method, context)
+    return replace(outcome, reason=reason) if reason and final.engine == context.engine else outcome, final
 
 
 @contextmanager

@@ -5,13 +5,14 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
 from pyrometer.diagnostics.convergence import R_HAT_LIMIT, review_mixing, suspects
 from pyrometer.diagnostics.findings import Diagnostics, check
 from pyrometer.errors import InputError
-from pyrometer.inference.method import Context, Outcome, identified
+from pyrometer.inference.method import Context, Outcome, identified, symmetries
 from pyrometer.inference.posterior import Draws, Posterior, Sites
 from pyrometer.inference.problem import Problem
 
@@ -19,6 +20,11 @@ Record = dict[str, Tensor]
 MOST_VALUES = 250_000_000  # numbers kept by a run that chooses its own length: 2 GB in float64
 _GLANCED, _CHECKED = 6, 100  # scalars
 FEWEST_EFFECTIVE = 400  # what a run of a fixed length must reach (Vehtari et al. 2021)
+CAUSES = {"improper", "discontinuous", "step_collapsed", "model_raises", "density_undefined", "precision"}
+_SWITCHING = (
+    "The model's components can switch labels. The checks and summary() put them in one order; "
+    "the draws keep the labels as sampled."
+)
 
 
 @dataclass(frozen=True)
@@ -37,6 +43,7 @@ class Chains(Protocol):
     reason: str = ""
     plan: Plan = Plan()
     superchains: int = 0  # groups of chains that each began at one point, if there are any
+    gives_up: bool = False  # whether draws that cannot pass are of no use, so that the run should end early
 
     def step(self) -> Record:
         """Make one transition. Returns what to keep of it, each (chain, ...), in tensors never reused."""
@@ -67,7 +74,8 @@ class Sampler(ABC):
 
     chains: how many run side by side.
     draws: how many each chain keeps. Left out, the run goes on until rank R-hat is at most `r_hat` and bulk
-        and tail ESS are at least `ess` (1,000), or until each chain has `max_draws`.
+        and tail ESS are at least `ess` (1,000), or until each chain has `max_draws`. Looser values end it sooner,
+        but `ok` still needs 1.01 and 400.
     warmup: iterations of adaptation, which are not kept.
     thin: keep one draw in this many.
     """
@@ -93,7 +101,8 @@ class Sampler(ABC):
     def run(self, problem: Problem, context: Context) -> Outcome:
         return self.draw(self.start(problem, context), problem, context)
 
-    def draw(self, chains: Chains, problem: Problem, context: Context) -> Outcome:
+    def draw(self, chains: Chains, problem: Problem, context: Context, r_hat: float = R_HAT_LIMIT) -> Outcome:
+        """`r_hat` is the loosest limit that its verdict may have."""
         ess = self.ess if self.ess is not None else FEWEST_EFFECTIVE if self.draws else 1000
         most = self.draws or self.max_draws or chains.plan.max_draws
         goal = self.draws or min(chains.plan.draws, most)
@@ -108,21 +117,27 @@ class Sampler(ABC):
             size = sum(values.size for values in sites.values()) / len(records)
             most = min(most, int(MOST_VALUES / size))
             last = not finished or goal >= most or chains.exhausted()
-            mixed = self._mixing(identified(problem, sites), ess, last, chains.superchains)
-            if mixed.ok or last:
+            table = self._mixing(identified(problem, sites), ess, last, chains.superchains)
+            mixed = review_mixing(table, ess, self.r_hat)
+            if mixed.ok or last or (chains.gives_up and _out_of_reach(mixed, ess, most / goal)):
                 break
             goal = min(most, int(goal * self._growth(mixed, ess)) + 1)
         stopped = check(finished, "interrupted", f"Interrupted after {len(records)} draws a chain, which are kept.")
-        diagnostics = stopped + mixed + chains.review(kept)
-        return Outcome(chains.posterior(sites), diagnostics, chains.tier, chains.reason)
+        mixed = review_mixing(table, max(ess, FEWEST_EFFECTIVE), min(self.r_hat, r_hat))
+        own, posterior = chains.review(kept), chains.posterior(sites)
+        # A cause goes before its symptoms.
+        diagnostics = stopped + (own + mixed if own.codes & CAUSES else mixed + own)
+        if switching := symmetries(problem, sites):
+            posterior, diagnostics = Draws(sites, symmetries=switching), diagnostics + Diagnostics(notes=(_SWITCHING,))
+        return Outcome(posterior, diagnostics, chains.tier, chains.reason)
 
-    def _mixing(self, draws: Sites, ess: float, last: bool, superchains: int) -> Diagnostics:
+    def _mixing(self, draws: Sites, ess: float, last: bool, superchains: int) -> pd.DataFrame:
         """ArviZ takes milliseconds a scalar, so a look at the likeliest culprits comes first."""
         if not last and sum(values[0, 0].size for values in draws.values()) > _CHECKED // 2:
-            glance = review_mixing(suspects(draws, _GLANCED, superchains), ess, self.r_hat)
-            if not glance.ok:
+            glance = suspects(draws, _GLANCED, superchains)
+            if not review_mixing(glance, ess, self.r_hat).ok:
                 return glance
-        return review_mixing(suspects(draws, _CHECKED, superchains), ess, self.r_hat)
+        return suspects(draws, _CHECKED, superchains)
 
     def _extend(self, chains: Chains, records: list[Record], goal: int, context: Context) -> bool:
         """Draw until there are `goal` records. False if Ctrl-C came first."""
@@ -146,3 +161,8 @@ class Sampler(ABC):
         least = max(min(mixed.figures["ess_bulk"], mixed.figures["ess_tail"]), 1)
         short = max(ess / least, (mixed.figures["r_hat"] - 1) / max(self.r_hat - 1, 1e-9))
         return float(np.clip(1.2 * short, 1.4, 4))
+
+
+def _out_of_reach(mixed: Diagnostics, ess: float, room: float) -> bool:
+    """Whether a run `room` times as long would still fall short of `ess`, three times over."""
+    return "ess_bulk" in mixed.figures and 3 * room * mixed.figures["ess_bulk"] < ess

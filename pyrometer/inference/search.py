@@ -9,12 +9,14 @@ from torch import Tensor
 from pyrometer.guides.frame import Frame
 from pyrometer.inference.engine import Bundle
 from pyrometer.inference.lbfgs import maximise
+from pyrometer.inference.method import Refit
 from pyrometer.inference.metric import DENSE_UP_TO, Dense, Metric, diagonal
 from pyrometer.inference.target import Target
 
 Slope = Callable[[Tensor], tuple[Tensor, Tensor]]
 _NECK = 1e-5
 _SHARPNESS = 10
+_SEAM = 15.0  # its sigmoid is an interval's end, to seven digits
 _MOST_MODES = 8
 _MINOR = 7.0  # a mode this many nats below the heaviest holds under a thousandth of the mass
 
@@ -27,11 +29,35 @@ def is_tiny(target: Target) -> bool:
 def find_frames(target: Target, thorough: bool = False) -> list[Frame]:
     """A Gaussian for each distinct mode that matters, the heaviest first, in centred coordinates."""
     frames = _search(target, thorough, iterations=300)
+    _open_circles(target, frames[0])
     # A funnel that no centring removed draws an optimiser down its neck, where there is no mass. Then one that
     # stops early does better.
     if (frames[0].conditional_sd() < _NECK * (1 + frames[0].loc.abs())).any():
         return max(frames, _search(target, thorough, iterations=6), key=lambda found: found[0].elbo)
     return frames
+
+
+def _open_circles(target: Target, frame: Frame) -> None:
+    """An interval at whose two ends the density is the same is a circle. If the mode lies at that seam, move it."""
+    space, turns = target.space, {}
+    for name, latent in space.latents.items():
+        span = space.spans[name]
+        if latent.interval is None or latent.transform is None or name in target.context.turns:
+            continue
+        share = frame.loc[span].sigmoid()
+        outer = ((share - 0.5).abs() > 0.25).nonzero()[:64, 0]
+        if not len(outer):
+            continue
+        ends = frame.loc.repeat(2, len(outer), 1)
+        ends[:, torch.arange(len(outer)), span.start + outer] = frame.loc.new_tensor([[-_SEAM], [_SEAM]])
+        low, high = target(ends.flatten(0, 1)).log_density.reshape(2, -1)
+        # Where the seam holds no mass, it does no harm. The map's own Jacobian is -_SEAM there.
+        joined = ((low - high).abs() < 1e-3) & (low + _SEAM > target(frame.loc[None]).log_density - 10)
+        if joined.any():
+            turn = torch.zeros_like(share).index_put([outer[joined]], share[outer[joined]] - 0.5)
+            turns[name] = turn.reshape(latent.shape).to(latent.dtype)
+    if turns:
+        raise Refit(replace(target.context, turns={**target.context.turns, **turns}))
 
 
 def _search(target: Target, thorough: bool, iterations: int) -> list[Frame]:
@@ -42,9 +68,8 @@ def _search(target: Target, thorough: bool, iterations: int) -> list[Frame]:
     # Centred, a hierarchical model's density grows without bound as its scale shrinks. Non-centred it does not.
     elements = len(target.hierarchical)
     target.centre(torch.zeros(elements, dtype=torch.float64, device=target.space.device))
-    starts = target.starts(
-        (max(128, 1024 // max(target.size, 4) // 8 * 8) if thorough else 16) if is_tiny(target) else 8
-    ).position
+    count = (max(128, 1024 // max(target.size, 4) // 8 * 8) if thorough else 16) if is_tiny(target) else 8
+    starts = target.starts(count, from_priors=target.size <= DENSE_UP_TO).position
     positions, values, scales, converged = maximise(target, starts, iterations, tolerance=1e-3 * target.size**0.5)
     order = values.nan_to_num(-torch.inf).argsort(descending=True)
     peaks = _peaks(slope, positions[order], values[order], converged[order])

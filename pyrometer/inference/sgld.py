@@ -14,6 +14,7 @@ from pyrometer.diagnostics.findings import Diagnostics
 from pyrometer.diagnostics.temperature import review_temperature
 from pyrometer.errors import InputError
 from pyrometer.guides.space import Placed
+from pyrometer.inference.audit import audit
 from pyrometer.inference.engine import Batched, Bundle, Fixed
 from pyrometer.inference.method import Context, Outcome
 from pyrometer.inference.metric import Dense, Metric
@@ -25,7 +26,7 @@ from pyrometer.inference.posterior import Sites
 from pyrometer.inference.problem import Problem
 from pyrometer.inference.sampler import Chains, Plan, Record, Sampler
 from pyrometer.inference.search import searched_start
-from pyrometer.inference.target import Point, Target, space_of
+from pyrometer.inference.target import Point, Target, backward, space_of
 
 _LONGEST_STEP = 0.5  # in posterior sds; beyond it, skew and heavy tails bring a visible bias
 _NOISE_HEAT = 0.03  # the share of variance that the batches' noise may add
@@ -140,7 +141,9 @@ class _Unadjusted(Chains):
         def gradient(at: Tensor) -> Tensor:
             flat = at.detach().requires_grad_()
             placed = Placed(self.target.space, flat, self.target.weights(self.target.centring.flat))
-            return torch.autograd.grad(self.target.space.log_density(placed, rows), flat)[0]
+            log_density = self.target.space.log_density(placed, rows)
+            with backward(self.target.space):
+                return torch.autograd.grad(log_density, flat)[0]
 
         return gradient(position) - gradient(self.centre.position[0]) + self.centre.gradient[0]
 
@@ -182,6 +185,7 @@ class _Unadjusted(Chains):
             positions, gradients = self.metric.inverse(positions), self.metric.pull(gradients)
         lost = int(np.sum(kept["lost"][:, -1].numpy(force=True)))
         found = review_temperature(positions.numpy(force=True), gradients.numpy(force=True), lost)
+        found += audit(self.target, kept["position"]) if found.ok else Diagnostics()
         return found + Diagnostics(figures={"step_size": self.step_size, "acceptance": 1.0}) + self.target.notes
 
 
@@ -232,6 +236,7 @@ class _Preconditioned(Chains):
 
     def review(self, kept: Record) -> Diagnostics:
         found = review_temperature(kept["white"].numpy(force=True), kept["gradient"].numpy(force=True), 0)
+        found += audit(self.target, kept["position"]) if found.ok else Diagnostics()
         return found + Diagnostics(figures={"step_size": self.step_size}) + self.target.notes
 
 

@@ -21,7 +21,7 @@ from pyrometer.inference.method import Context, Outcome, reseed
 from pyrometer.inference.objective import Batches, BatchSize, Objective
 from pyrometer.inference.problem import Problem
 from pyrometer.inference.search import find_frames
-from pyrometer.inference.target import RandomDensity, Target, space_of
+from pyrometer.inference.target import RandomDensity, Target, backward, space_of
 from pyrometer.inference.training import train
 from pyrometer.inference.verdict import judge
 
@@ -86,12 +86,14 @@ class SVI:
 
     def run(self, problem: Problem, context: Context) -> Outcome:
         moved = problem.to(context.device)
-        space = space_of(moved, context)
+        own = isinstance(self.guide, str | Guide) or (isinstance(self.guide, type) and issubclass(self.guide, Guide))
+        space = space_of(moved, context, wide=own and not self.monitor)
         guide = self._guide(space, moved)
         guide.require(space)
         batches = Batches(space, self.batch_size)
         target, frames = self._start(guide, space, batches, context)
-        guide.setup(space, frames)
+        with backward(space):
+            guide.setup(space, frames)
         if self.monitor:
             with torch.no_grad():
                 self.monitor(guide)
@@ -99,7 +101,8 @@ class SVI:
         objective = Objective(guide, batches, self.particles, context)
         vector, found = train(self, objective, searched=bool(target and frames))
         with objective.borrowed(vector):
-            found += guide.finish()
+            with backward(space):
+                found += guide.finish()
             posterior = Approximation(objective, vector)
             began = perf_counter()
             reusable = target if target and not space.found.params and not target.batches else None
@@ -110,6 +113,8 @@ class SVI:
 
     def _guide(self, space: Space, problem: Problem) -> Guide:
         guide = GUIDES[self.guide] if isinstance(self.guide, str) else self.guide
+        if isinstance(self.guide, str) and space.found.params and not (space.size or space.discrete):
+            guide = GUIDES["map"]  # there is nothing to spread
         if not callable(guide):
             raise InputError(f"guide must be a name, or a Pyro guide class, instance or function, not {guide!r}.")
         if isinstance(guide, Guide):

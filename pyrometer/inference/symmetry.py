@@ -1,77 +1,127 @@
-"""Label switching in a user's own mixture model: found from the model, and sorted away."""
+"""Label switching in a user's own mixture model: found from the model itself."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import combinations
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import pyro.distributions as dist
 import torch
-from torch.distributions import constraints
+from torch import Tensor
 
-from pyrometer.guides.joint import sample_sites
+from pyrometer.diagnostics.labels import Axis, Sites, Symmetry, components
 from pyrometer.guides.placed import Placed
-from pyrometer.guides.plates import rows
-from pyrometer.guides.space import Space, placing
+from pyrometer.guides.space import Space, WideSpace, placing
 from pyrometer.guides.supports import unwrapped
-from pyrometer.inference.posterior import Sites
 from pyrometer.inference.problem import Problem
 
-Axis = tuple[str, int | None]  # a site's dimension; None for a lone weight w, which switches with 1 - w
+Swap = Callable[[Sequence[Axis], int, int], bool]
 _MOST_COMPONENTS = 30
 _MOST_AXES = 7
-_known: WeakKeyDictionary[Problem, tuple[list[str], tuple[Axis, ...]]] = WeakKeyDictionary()
+_SAME = 1e-3  # nats
 
 
-def without_labels(problem: Problem, draws: Sites) -> Sites:
-    """`draws` as they are; or, if the model's components can swap labels, its continuous sites sorted along them."""
-    key = problem.origin or problem
-    if key not in _known:
-        with placing(problem.device):
-            space = Space(problem.model, *problem.args, **problem.kwargs)
-        _known[key] = (list(space.latents), _switching_axes(space))
-    latents, axes = _known[key]
-    if not axes:
-        return draws
-    free = {name: draws[name] for name in latents if name in draws}
-    for name, dim in axes:
-        free[name] = np.minimum(free[name], 1 - free[name]) if dim is None else np.sort(free[name], 2 + dim)
-    return free
-
-
-def _switching_axes(space: Space) -> tuple[Axis, ...]:
-    """The largest set of equally long axes along which two entries can swap with no change in the density."""
-    hidden = (dist.Unit, torch.distributions.MixtureSameFamily)
-    mixes = space.discrete or any(isinstance(unwrapped(site["fn"]), hidden) for site in space.found.observed.values())
-    if not mixes or not space.size or space.enumeration_fault():
+def find_symmetries(problem: Problem, draws: Sites) -> tuple[Symmetry, ...]:
+    """Those that leave the density as it is at the draws. Elsewhere, a prior that tells labels apart may not show."""
+    if all(values.ndim == 2 or max(values.shape[2:]) < 2 for values in draws.values()):
         return ()
-    values = space.constrain(space.anywhere()).values
-    with rows():
-        supports = {site["name"]: site["fn"].support for site in sample_sites(space.trace(_given(space, values)))}
-    weights: list[Axis] = [(n, None) for n in values if not values[n].ndim and supports[n] is constraints.unit_interval]
-    level = space.log_density(_given(space, values))
-    for size in sorted({n for value in values.values() for n in value.shape if 2 <= n <= _MOST_COMPONENTS}):
-        axes: list[Axis] = [
-            (n, dim) for n, value in values.items() for dim in range(value.ndim) if value.shape[dim] == size
-        ]
-        axes = (axes + (weights if size == 2 else []))[:_MOST_AXES]
-        for chosen in (each for count in range(len(axes), 0, -1) for each in combinations(axes, count)):
-            swapped = _swapped(values, chosen)
-            inside = all(supports[name].check(value).all() for name, value in swapped.items())
-            if inside and torch.isclose(space.log_density(_given(space, swapped)), level, rtol=1e-6, atol=1e-5):
-                return chosen
-    return ()
+    with placing(problem.device):
+        space = WideSpace(problem.model, *problem.args, **problem.kwargs)
+    mixes = space.discrete or any(_may_mix(site["fn"]) for site in space.found.observed.values())
+    if not mixes or not space.size or not space.latents.keys() <= draws.keys() or space.enumeration_fault():
+        return ()
+    draws = {name: draws[name] for name in space.latents}
+    swaps, found = _swapper(space, draws), []
+    weights: list[Axis] = [(n, None) for n, latent in space.latents.items() if _is_weight(latent.interval)]
+    for size in sorted({n for values in draws.values() for n in values.shape[2:] if 2 <= n <= _MOST_COMPONENTS}):
+        axes: list[Axis] = [(n, dim) for n, v in draws.items() for dim, each in enumerate(v.shape[2:]) if each == size]
+        for chosen in _least((axes + (weights if size == 2 else []))[:_MOST_AXES], size, swaps):
+            for members in _classes(chosen, size, swaps):
+                found.append(Symmetry(chosen, members, size, _key(draws, chosen, members), tuple(space.latents)))
+    return tuple(found)
 
 
-def _given(space: Space, values: Mapping[str, Any]) -> Placed:
-    return Placed(space, torch.zeros(0, device=space.device), given=values)
+def _may_mix(fn: Any) -> bool:
+    """Whether it may sum over components that it does not show, as a factor or a user's own likelihood may."""
+    kind = type(unwrapped(fn))
+    foreign = not kind.__module__.startswith(("pyro.", "torch."))
+    return foreign or kind is dist.Unit or "Mixture" in kind.__name__ or "HMM" in kind.__name__
 
 
-def _swapped(values: Mapping[str, Any], axes: tuple[Axis, ...]) -> dict[str, Any]:
+def _is_weight(interval: Any) -> bool:
+    return interval is not None and bool(
+        torch.as_tensor((interval.lower_bound == 0) & (interval.upper_bound == 1)).all()
+    )
+
+
+def _swapper(space: Space, draws: Sites) -> Swap:
+    """Whether two components can change places along some axes, at each of three draws."""
+
+    def density(values: Mapping[str, Tensor]) -> float:
+        with torch.no_grad(), suppress(RuntimeError, ValueError):  # a swap may leave the support
+            return space.log_density(Placed(space, torch.zeros(0, device=space.device), given=values)).item()
+        return np.nan
+
+    points = [
+        {
+            name: torch.tensor(draws[name][chain, index]).to(space.device, latent.dtype)
+            for name, latent in space.latents.items()
+        }
+        for chain, index in ((0, 0), (-1, -1), (0, next(iter(draws.values())).shape[1] // 2))
+    ]
+    levels = [density(point) for point in points]
+    rounding = 30 * max(torch.finfo(latent.dtype).eps for latent in space.latents.values())
+
+    def swaps(axes: Sequence[Axis], first: int, second: int) -> bool:
+        return all(
+            abs(density(_swapped(point, axes, first, second)) - level) <= _SAME + rounding * abs(level)
+            for point, level in zip(points, levels, strict=True)
+        )
+
+    return swaps
+
+
+def _swapped(values: Mapping[str, Tensor], axes: Sequence[Axis], first: int, second: int) -> dict[str, Tensor]:
     swapped = dict(values)
     for name, dim in axes:
-        value = swapped[name]
-        order = [] if dim is None else [1, 0, *range(2, value.shape[dim])]
-        swapped[name] = 1 - value if dim is None else value.index_select(dim, torch.tensor(order, device=value.device))
+        if dim is None:
+            swapped[name] = 1 - swapped[name]
+        else:
+            order = torch.arange(swapped[name].shape[dim], device=swapped[name].device)
+            order[first], order[second] = second, first
+            swapped[name] = swapped[name].index_select(dim, order)
     return swapped
+
+
+def _least(axes: list[Axis], size: int, swaps: Swap) -> Iterator[tuple[Axis, ...]]:
+    """The smallest sets of axes along which the first two components, or the last two, can change places."""
+    used: set[Axis] = set()
+    for chosen in (each for count in range(1, len(axes) + 1) for each in combinations(axes, count)):
+        free = not used & set(chosen) and any(dim is not None for _, dim in chosen)
+        if free and any(swaps(chosen, first, first + 1) for first in sorted({0, size - 2})):
+            used |= set(chosen)
+            yield chosen
+
+
+def _classes(axes: Sequence[Axis], size: int, swaps: Swap) -> list[tuple[int, ...]]:
+    """The sets of components within which any two can change places."""
+    classes: list[list[int]] = []
+    for component in range(size):
+        home = next((each for each in classes if swaps(axes, each[0], component)), None)
+        home.append(component) if home else classes.append([component])
+    return [tuple(each) for each in classes if len(each) > 1]
+
+
+def _key(draws: Sites, axes: Sequence[Axis], members: tuple[int, ...]) -> tuple[Axis, int]:
+    """The element in which the components lie furthest apart, in their own sds."""
+    lone = [axis for axis in axes if sum(name == axis[0] for name, _ in axes) == 1]
+    gaps: dict[tuple[Axis, int], float] = {}
+    for axis in lone or axes:
+        values = np.sort(components(draws, axis)[..., members])
+        with np.errstate(all="ignore"):
+            apart = np.diff(values.mean((0, 1))) / np.hypot(
+                *(part.std((0, 1)) for part in (values[..., 1:], values[..., :-1]))
+            )
+        gaps |= {(axis, element): gap for element, gap in enumerate(np.nan_to_num(apart).min(1))}
+    return max(gaps, key=gaps.__getitem__)

@@ -1,7 +1,8 @@
 """A problem's log density and gradient, for many chains at once."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,8 +13,9 @@ from pyrometer.errors import InputError, Unsupported
 from pyrometer.guides.joint import log_prob, sample_sites
 from pyrometer.guides.placed import Placed, comes_and_goes
 from pyrometer.guides.plates import rows
-from pyrometer.guides.space import Space
+from pyrometer.guides.space import Space, WideSpace, placing
 from pyrometer.inference.engine import Batched, Bundle, Layout
+from pyrometer.inference.engine.absorbing import Absorbing
 from pyrometer.inference.method import Context
 from pyrometer.inference.problem import Problem
 
@@ -44,12 +46,29 @@ class Evaluation(NamedTuple):
     log_scale: Tensor
 
 
-def space_of(problem: Problem, context: Context) -> Space:
-    if context.device.type == "cpu":
-        return Space(problem.model, *problem.args, **problem.kwargs)
-    moved = problem.to(context.device)
-    with context.device:
-        return Space(moved.model, *moved.args, **moved.kwargs)
+def space_of(problem: Problem, context: Context, wide: bool = True) -> Space:
+    """`wide` must be False where Pyro's own code will hand values to the model. A scenario chooses its own dtype."""
+    kind = WideSpace if wide and context.engine != "pyro" and not problem.scenario else Space
+    moved = problem if context.device.type == "cpu" else problem.to(context.device)
+    with placing(context.device):
+        space = kind(moved.model, *moved.args, **moved.kwargs)
+    space.absorbing = context.absorbing
+    for name in context.turns.keys() & space.latents.keys():
+        space.turn(name, context.turns[name])
+    return space
+
+
+def backward(space: Space) -> AbstractContextManager[Any]:
+    """Where the gradients of `space` are taken."""
+    return Absorbing() if space.absorbing else nullcontext()
+
+
+def one_batch(space: Space) -> str:
+    return (
+        f"Plate {min(space.short)!r} states more rows than the model is given, so one batch would stand for all of "
+        "them. Pass all the rows, and index them by the plate (`with pyro.plate(...) as rows`) for mini-batches; or, "
+        "if these rows are all there are, give the plate their number."
+    )
 
 
 def kept_sites(space: Space) -> tuple[list[str], Diagnostics]:
@@ -86,11 +105,12 @@ class Target:
         space.require_continuous()
         space.require_enumerable(instead="gibbs")
         self.space, self.size, self.context, self.batches = space, space.size, context, batches
+        space.settle_hierarchy()
         hierarchical = space.flat(lambda latent: torch.tensor(latent.hierarchical, device=space.device))
-        self.hierarchical = hierarchical.nonzero()[:, 0][: None if recentre and not space.discrete else 0]
+        self.hierarchical = hierarchical.nonzero()[:, 0][: None if recentre else 0]
         self.centring = Bundle.shared(torch.ones_like(hierarchical))
         self.evaluate = Batched(self._evaluate, context.engine)
-        self._sites = Batched(self._sites_at, context.for_checks().engine)
+        self._sites = Batched(self._sites_at, context.for_checks().engine, strict=True)
         self._wanted, self.notes = kept_sites(space)
         if space.found.params:
             self.notes += Diagnostics(notes=(_FIXED_PARAMS,))
@@ -135,18 +155,36 @@ class Target:
                     f"The log density does not vary with {', '.join(list(self.space.latents)[:5])}, so the posterior "
                     "is improper. Give a proper prior, and look for a latent that is detached or never used."
                 )
-            [gradient] = torch.autograd.grad(log_density, flat, materialize_grads=True)
+            with backward(self.space):
+                [gradient] = torch.autograd.grad(log_density, flat, materialize_grads=True)
         except torch.linalg.LinAlgError:
             nothing = torch.full_like(position, torch.nan)
             return Evaluation(position, nothing, nothing[0], *[nothing[self.hierarchical]] * 2)
         frames = (torch.cat([flat[:0], *parts]) for parts in (placed.locs, placed.log_scales))
         return Evaluation(position, gradient, log_density, *frames)
 
-    def starts(self, chains: int) -> Bundle:
+    def probed(self, positions: Tensor) -> Bundle:
+        """Evaluations at any number of points, which belong to no chain."""
+        return self(positions)
+
+    def traced(self, position: Tensor, space: Space | None = None) -> tuple[Any, Placed]:
+        """One run of the model in plain Pyro, and what placed its latents."""
+        placed = Placed(space or self.space, position, self.weights(self.centring.flat))
+        with rows(self.batches):
+            return placed.space.trace(placed), placed
+
+    def on_trace(self, position: Tensor) -> float:
+        """The log density on the traced tier, by a trace that is taken elsewhere."""
+        traced = Batched(self._evaluate, "traced")
+        traced(self.space.anywhere()[None], self.centring)
+        return traced(position[None], self.centring).log_density.item() if traced.tier == "traced" else torch.nan
+
+    def starts(self, chains: int, from_priors: bool = False) -> Bundle:
         """Evaluations at spread-out points where the density and its gradient are finite.
 
         They come in mirrored pairs, within 2 of the priors' centres. In a small model some go much further along
-        unbounded sites, so that a distant mode has a chance to show itself.
+        unbounded sites, so that a distant mode has a chance to show itself. With `from_priors`, a quarter are
+        drawn from the priors instead, which know the latents' units.
         """
         unbounded = self.space.flat(lambda latent: torch.tensor(latent.unbounded, device=self.space.device))
         far = unbounded.new_tensor(_REACH if self.size <= 50 else [1]).repeat(chains)[:chains, None]
@@ -159,14 +197,22 @@ class Target:
             return centre + reach * spread * torch.stack([half, -half], 1).flatten(0, 1)[:chains]
 
         position = scattered(width)
+        if from_priors:
+            drawn = torch.arange(chains, device=centre.device) % 8 // 2 == 2
+            position[drawn] = self.space.from_priors(position[drawn])
         for attempt in range(60):
             found = self(position)
             good = found.log_density.isfinite() & found.gradient.isfinite().all(1)
             if good.all():
                 self._require_repeatable(position, found)
                 return found
+            if not good.any() and not (found.log_density == -torch.inf).all():
+                self.context.absorb()
             # Alternately nearer the centre, where nothing overflows, and further out, past any hard bound.
-            position = torch.where(good[:, None], position, scattered(width * 1.1 ** (attempt * (-1) ** attempt)))
+            again = scattered(width * 1.1 ** (attempt * (-1) ** attempt))
+            position = torch.where(
+                good[:, None], position, self.space.from_priors(again) if attempt % 5 == 4 else again
+            )
         if not good.any():
             raise InputError(self._why_not_finite(scattered(width / 4)[0]))
         return self(position[good][torch.arange(chains) % int(good.sum())])
@@ -184,6 +230,8 @@ class Target:
     def spread_chains(self, chains: int | None) -> Bundle:
         """Starts for this many chains; or, given None, for as many as suit the device and the tier."""
         found = self.starts(chains or (256 if self.space.device.type == "cuda" else 8))
+        if self.space.short:
+            raise Unsupported(one_batch(self.space))
         return self(found.position[:4]) if chains is None and self.evaluate.tier == "plain" else found
 
     def _why_not_finite(self, position: Tensor) -> str:

@@ -114,6 +114,7 @@ def _score(method: SVI, objective: Objective, vector: Tensor) -> float | None:
 def _begun(method: SVI, objective: Objective, searched: bool) -> Ascent:
     vector, unit = objective.initial, None
     if not any(np.isfinite(objective(vector, 0)[0]) for _ in range(20)):
+        objective.context.absorb()
         raise InputError(
             "The ELBO or its gradient is not finite where the guide starts. Look for empty or infinite values in "
             "the data, and for a guide that reaches outside the model's support."

@@ -71,10 +71,10 @@ def kick(tree: Tree, point: Point, metric: Metric) -> Tree:
     failed = ~(log_weight.abs() < torch.inf) | (log_weight < -_DIVERGENCE)
     # A hard bound in the model ends a trajectory too, but says nothing of the step size.
     wall = (point.log_density == -torch.inf) & (_dot(force, force) < torch.inf)
-    counted = ~(tree.stopped | (wall & (tree.log_weight.abs() < 1)))
+    counted = ~(tree.stopped | (wall & ((tree.initial_energy - tree.energy).abs() < 1)))
     acceptance = torch.where(failed, 0, log_weight.clamp(max=0).exp())
     end = (point.position, momentum, force)
-    status = (counted.double(), failed & counted, failed | tree.stopped, tree.step_size, tree.initial_energy)
+    status = (counted.double(), failed & counted & ~wall, failed | tree.stopped, tree.step_size, tree.initial_energy)
     return Tree(*point, energy, log_weight, acceptance, *status, momentum, *end, *end)
 
 

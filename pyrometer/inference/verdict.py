@@ -15,18 +15,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyrometer.diagnostics.agreement import agreement, review_agreement
+from pyrometer.diagnostics.agreement import agreement, heavier, review_agreement
 from pyrometer.diagnostics.convergence import columns
 from pyrometer.diagnostics.findings import Diagnostics, check
 from pyrometer.diagnostics.importance import elbo_parts, smoothed
 from pyrometer.guides.frame import Frame
 from pyrometer.inference.approximation import FLAT, TERMS, Approximation, as_chain
+from pyrometer.inference.audit import audit
 from pyrometer.inference.method import identified
 from pyrometer.inference.nuts import NUTS, NutsChains
 from pyrometer.inference.posterior import Sites
 from pyrometer.inference.problem import Problem
+from pyrometer.inference.reach import holds_the_tails
+from pyrometer.inference.sampler import CAUSES
 from pyrometer.inference.search import find_frames, is_tiny, metric_of
-from pyrometer.inference.target import RandomDensity, Target
+from pyrometer.inference.target import RandomDensity, Target, one_batch
 
 if TYPE_CHECKING:
     from pyrometer.inference.svi import SVI
@@ -34,13 +37,13 @@ if TYPE_CHECKING:
 _SHORT = NUTS(ess=400, r_hat=1.03, max_draws=4000)
 _SHORT_BUDGET = 4e11  # operations: under a minute on two cores
 _SHORT_GRADIENTS = 40_000  # what the short run takes on a kind posterior
-_CLEAR = 2 / 3  # of the tolerance; a guide that passes by less is held to a longer run,
+_CLEAR = 2 / 3  # of the tolerance; a guide that is neither this far inside nor as far outside is held to a longer run,
 _LONGER = 16_000  # of this many draws,
 _LONGER_LATENTS, _LONGER_SCALARS = 100, 1000  # unless the model has more than these, deterministic sites included,
 _LONGER_SHARE = 0.01  # or the short run took more than this of its budget
-_HEAVY = 1.0  # the `sd_noise` of a kurtosis of 5
 _WEIGHING_BUDGET = 2e10
 _CHECKED_UP_TO = 5000  # latents
+_MISSED_VARIANCE = 0.1  # that a mode which the guide leaves out may add
 _CLOSE = 0.05  # reweighting understates an error, so it grants `ok` only within this
 
 
@@ -48,6 +51,11 @@ def judge(
     method: SVI, problem: Problem, posterior: Approximation, target: Target | None, frames: Sequence[Frame]
 ) -> Diagnostics:
     """`target` and `frames` are the search's, if it made any that still hold."""
+    space = posterior.space
+    if space.short:
+        return check(False, "one_batch", one_batch(space))
+    if not (space.size or space.discrete):
+        return Diagnostics(notes=("The model has no latent site. Its pyro.params are point estimates, in fit.params.",))
     if posterior.guide.is_point:
         return check(
             method.name == "map",
@@ -71,9 +79,11 @@ def judge(
         if weights is not None:
             own = identified(problem, sites)
             ess = 1 / np.square(weights).sum()
-            table = agreement(own, own, weights) if tail["k_hat"] < 0.7 or ess > 0.97 * len(weights) else None
-            if table is not None and ess > 0.75 * len(weights) and review_agreement(table, "", _CLOSE, np.inf).ok:
-                return found
+            reliable = tail["k_hat"] < 0.7 or ess > 0.97 * len(weights)
+            even = ess > 0.75 * len(weights) and (target is None or holds_the_tails(target, frames, flat))
+            table = agreement(own, own, weights) if reliable and (even or target is None) else None
+            if table is not None and even and review_agreement(table, "", _CLOSE, np.inf).ok:
+                return found + (Diagnostics() if target is None else audit(target, flat))
             if table is not None and target is None and ess > 400:
                 return found + review_agreement(table, "importance reweighting", method.tolerance / 2, ess, method.name)
         if target is None or method.check == "reweighting":
@@ -156,13 +166,15 @@ def _review_modes(problem: Problem, target: Target, frames: Sequence[Frame], fla
     nearest = torch.stack([f.inverse()(flat).square().sum(1) / 2 + f.log_det() - f.elbo for f in frames]).argmin(0)
     held = np.bincount(family, np.bincount(nearest.numpy(force=True), minlength=len(frames))) / len(flat)
     mass = np.bincount(family, torch.tensor([frame.elbo for frame in frames]).double().softmax(0).numpy())
-    missed = mass[held < mass / 4].sum()
+    missed = (held < mass / 4) & (mass > 0)
+    # A little mass, far enough away, is most of the variance.
+    gaps = [agreement(around[mode], around[held.argmax()]).mean_error.max() for mode in missed.nonzero()[0]]
     advice = "Give it more components." if guide == "mixture" else "Use mixture."
     return Diagnostics(figures={"modes": len(set(family))}) + check(
-        missed < 0.01,
+        mass[missed].sum() < 0.01 and mass[missed] @ np.nan_to_num(np.square(gaps)) < _MISSED_VARIANCE,
         "missed_mode",
-        f"Restarts land in {len(set(family))} different modes, and the guide misses about {missed:.0%} of the "
-        f"posterior's mass, so its sds are too small. {advice}",
+        f"Restarts land in {len(set(family))} different modes, and the guide misses about {mass[missed].sum():.1%} of "
+        f"the posterior's mass, so its sds are too small. {advice}",
     )
 
 
@@ -194,18 +206,19 @@ def _against_short_run(
     )
     own = identified(problem, posterior.draws())
     for source, run in [("a short NUTS run", _SHORT), ("a long NUTS run", replace(_SHORT, draws=_LONGER // count))]:
-        reference = run.draw(chains, problem, target.context)
+        reference = run.draw(chains, problem, target.context, _SHORT.r_hat)
         if not reference.diagnostics.ok:
             failure = reference.diagnostics.problems[0]
+            if failure.code in CAUSES - {"discontinuous", "step_collapsed"}:  # the model's, whatever the method
+                return Diagnostics((failure,))
             return check(False, "unchecked", f"It could not be checked, as {source} from its draws failed. {failure}")
         table = agreement(own, identified(problem, reference.posterior.draws()))
         ess = reference.diagnostics.figures["ess_bulk"] if run is _SHORT else np.inf
         found = review_agreement(table, source, method.tolerance, ess, method.name)
         # A short run sees little of a heavy tail, which flatters a narrow guide. So a longer one settles a close call.
-        if not found.ok or review_agreement(table, source, _CLEAR * method.tolerance, np.inf).ok:
-            return found
-        if target.size > _LONGER_LATENTS or len(table) > _LONGER_SCALARS or chains.exhausted(_LONGER_SHARE):
+        clear = review_agreement(table, source, _CLEAR * method.tolerance, np.inf).ok and not heavier(table).any()
+        close = found.ok or review_agreement(table, source, method.tolerance / _CLEAR, ess).ok
+        affordable = target.size <= _LONGER_LATENTS and len(table) <= _LONGER_SCALARS
+        if clear or not close or not affordable or chains.exhausted(_LONGER_SHARE):
             break
-    # Unsettled, a heavy tail gets no allowance for the run's noise, which far more often understates it than not.
-    table.loc[(table.sd_noise > _HEAVY) & (table.sd_ratio < 1), "sd_noise"] = 0.0
-    return review_agreement(table, source, method.tolerance, ess, method.name)
+    return found

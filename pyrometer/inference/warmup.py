@@ -28,6 +28,9 @@ class Kernel(Protocol):
     def exhausted(self, share: float) -> bool:
         """Whether it has spent this share of its budget."""
 
+    def stalls(self, states: list[Bundle], step_size: Tensor) -> bool:
+        """Whether a window's states show that no more tuning will help."""
+
 
 class Warmup:
     """Brings chains to the posterior, and fits their metric, step size and centring.
@@ -55,7 +58,12 @@ class Warmup:
                 length = min(length, most - self.iterations)
                 if length < 3 or self.kernel.exhausted(0.4):
                     break
-                settled = self._adapt(self._window(length, haste=max(0, (2 if self.informed else 5) - number)), number)
+                haste = max(0, (2 if self.informed else 5) - number)
+                states = self._window(length, haste)
+                if not haste and self.kernel.stalls(states, self.step_size):
+                    self.step_size = self.step_size.median().expand(len(self.step_size))
+                    return
+                settled = self._adapt(states, number)
                 if settled and iterations is None and number >= (3 if self.informed else 5):
                     break
             self.tune_step(last)

@@ -107,6 +107,7 @@ def chance(p):
         (data_in_a_closure, "nuts", (1.5, 0.5)),
         (own_likelihood, "nuts", (1.5, 0.5)),
         (lambda: sample("mu", dist.Beta(0.1, 0.1)), "nuts", (0.5, 0.456)),
+        (lambda: sample("mu", dist.Beta(0.03, 0.03)), "nuts", (0.5, 0.486)),
         (one_hot, "nuts", chance(0.5)),
         (tempered_class, "nuts", chance(0.881)),
         (class_bounds_the_data, "nuts", chance(0.8)),
@@ -187,8 +188,9 @@ def test_a_probability_out_of_range_is_not_ok():
 
 
 def test_mass_too_near_one_for_floating_point_is_not_ok():
-    fit = pmr.fit(pmr.Problem(lambda: sample("mu", dist.Beta(0.03, 0.03))), "nuts")
-    assert "too near 1" in fit.diagnostics.problems[0]
+    fit = pmr.fit(pmr.Problem(lambda: sample("mu", dist.Beta(0.001, 0.001))), "nuts")
+    assert fit.diagnostics.problems[0].code == "precision"
+    assert "'mu'" in fit.diagnostics.problems[0]
 
 
 def test_a_sampler_that_held_the_params_is_no_reference():

@@ -20,11 +20,13 @@ from torch.distributions import Bernoulli, Categorical, Independent, biject_to, 
 from torch.utils._pytree import tree_leaves
 
 from pyrometer.errors import Unsupported
-from pyrometer.guides.joint import is_deterministic
+from pyrometer.guides.arithmetic import Arithmetic
+from pyrometer.guides.influence import Influence
+from pyrometer.guides.joint import as_numbers, is_deterministic, is_reparameterised
 from pyrometer.guides.placed import comes_and_goes
 from pyrometer.guides.plates import rows
 from pyrometer.guides.supports import bounds, inside, misstates_support, unwrapped
-from pyrometer.inference.discrete.influence import Influence
+from pyrometer.guides.tails import least_probability
 from pyrometer.inference.problem import Problem
 
 Values = Mapping[str, Tensor]
@@ -165,6 +167,8 @@ class _Survey(Messenger):
         if is_deterministic(site) or (isinstance(unwrapped(site["fn"]), Delta) and not site["is_observed"]):
             terms.derived.append(name)
             return
+        if is_reparameterised(site):
+            terms.derived.append(name)
         if not site["is_observed"]:
             self._latent(site)
         log_prob = _log_prob(site)
@@ -218,7 +222,8 @@ def _log_prob(site: dict[str, Any]) -> Tensor:
     family, value, events = site["fn"], site["value"], 0
     while isinstance(family, Independent):
         family, events = family.base_dist, events + family.reinterpreted_batch_ndims
-    log_prob = family.log_prob(value)
+    with Arithmetic("all"):
+        log_prob = family.log_prob(as_numbers(family, value))
     if isinstance(family, Bernoulli | Categorical):
         log_prob = _unclamped(family, value, log_prob)
     elif family is unwrapped(family) and (
@@ -232,13 +237,16 @@ def _log_prob(site: dict[str, Any]) -> Tensor:
 
 
 def _unclamped(family: Bernoulli | Categorical, value: Tensor, log_prob: Tensor) -> Tensor:
-    """Torch raises `probs` to machine epsilon, which would make the impossible merely rare."""
+    """`probs` of 0 are raised to the least probability, which would make the impossible merely rare."""
     probs = family.probs
     if isinstance(family, Categorical):
         states = torch.arange(probs.shape[-1], device=probs.device)
         chance = (probs * (value[..., None] == states)).sum(-1)
     else:
         chance = torch.where(value > 0, probs, 1 - probs)
-    floor = torch.finfo(probs.dtype).eps
-    clamped = (chance < floor) & ((log_prob - math.log(floor)).abs() < 1e-3)
+    # A distribution made outside the model may have torch's own floor in the logits that it keeps.
+    floors = (least_probability(torch.float64), torch.finfo(probs.dtype).eps)
+    clamped = (chance < floors[1]) & (
+        ((log_prob - math.log(floors[0])).abs() < 1e-3) | ((log_prob - math.log(floors[1])).abs() < 1e-3)
+    )
     return torch.where(clamped, chance.log(), log_prob)

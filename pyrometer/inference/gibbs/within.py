@@ -8,7 +8,6 @@ from pyro import poutine
 from torch import Tensor
 
 from pyrometer.diagnostics.findings import Diagnostics
-from pyrometer.guides.space import Space
 from pyrometer.inference.discrete.terms import Values
 from pyrometer.inference.engine import Batched, Bundle
 from pyrometer.inference.gibbs.sitewise import SitewiseChains
@@ -16,8 +15,9 @@ from pyrometer.inference.method import Context
 from pyrometer.inference.metropolis import Metropolis, Walk, WalkChains, best_acceptance, walk_pace
 from pyrometer.inference.nuts import NUTS, NutsChains
 from pyrometer.inference.posterior import Sites
+from pyrometer.inference.problem import Problem
 from pyrometer.inference.sampler import Chains, Record
-from pyrometer.inference.target import Evaluation, Target
+from pyrometer.inference.target import Evaluation, Target, space_of
 
 
 class Remainder(Target):
@@ -28,7 +28,7 @@ class Remainder(Target):
         self.others, self.given = others, Bundle.of(given)
         self.held = {name: values[0] for name, values in given.items()}
         model = poutine.condition(terms.problem.model, self.held)
-        space = Space(model, *terms.problem.args, **terms.problem.kwargs)
+        space = space_of(Problem(model, *terms.problem.args, **terms.problem.kwargs), context)
         # A position must keep its meaning when the other sites move, or else be worked out again.
         self.moving = bool(terms.bounded & space.latents.keys())
         for name, latent in space.latents.items():
@@ -43,6 +43,16 @@ class Remainder(Target):
     @property
     def conditions(self) -> tuple[Bundle, ...]:
         return self.centring, self.given
+
+    def probed(self, positions: Tensor) -> Bundle:
+        """Given the first chain's values of the other sites."""
+        return self.evaluate(
+            positions, self.centring, Bundle(self.given.layout, self.given.flat[:, [0] * len(positions)])
+        )
+
+    def traced(self, position: Tensor, space: Any = None) -> Any:
+        self._hold({name: values[0] for name, values in self.given.unpack().items()})
+        return super().traced(position, space)
 
     def alternate(self, state: Bundle) -> Bundle:
         """Sweep the other sites given `state`, and evaluate the same continuous values under the result."""

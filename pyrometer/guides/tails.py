@@ -1,0 +1,162 @@
+"""Probabilities held as a whole part and a small rest, so that `1 - p` keeps its digits.
+
+Φ(9) rounds to 1, and `1 - cdf` then to 0. Held as 1 and -1.1e-19, it loses nothing to sums and multiples with plain
+numbers, which is all that torch's cdfs and their users do with it. A split is computed only if something reads it.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from math import sqrt
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+Parts = tuple[Tensor, Tensor]
+_VIEWS = {"expand", "expand_as", "getitem", "reshape", "view", "squeeze", "unsqueeze", "contiguous", "clone", "double"}
+
+
+class Split(NamedTuple):
+    """`parts()` sum to `tensor`. Every positive latent is an exp, so its split is `weak`: read by 1 - exp alone."""
+
+    tensor: Tensor
+    version: int
+    parts: Callable[[], Parts]
+    weak: bool
+
+
+def least_probability(dtype: torch.dtype) -> float:
+    """What stands for 0 under a logarithm. Its reciprocal, times a count, is still finite."""
+    return 1e-300 if dtype == torch.float64 else 1e-30
+
+
+def _sign(x: Tensor) -> Tensor:
+    return 2 * (x > 0).to(x.dtype) - 1
+
+
+def _symmetric(lower_tail: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Parts]:
+    """For a cdf with F(x) = 1 - F(-x)."""
+    return lambda x: ((1 + _sign(x)) / 2, -_sign(x) * lower_tail(-_sign(x) * x))
+
+
+def _switched(test: Tensor, whole: float, rest: Tensor, otherwise: Tensor) -> Parts:
+    return whole * test.to(rest.dtype), torch.where(test, rest, otherwise)
+
+
+_SOURCES: dict[str, Callable[..., Parts]] = {
+    "sigmoid": _symmetric(torch.sigmoid),
+    "expit": _symmetric(torch.sigmoid),
+    "ndtr": _symmetric(lambda x: torch.erfc(-x / sqrt(2)) / 2),
+    "erf": lambda x: (_sign(x), -_sign(x) * torch.erfc(_sign(x) * x)),
+    "gammainc": lambda a, x: _switched(x > a, 1, -torch.igammac(a, x), torch.igamma(a, x)),
+    "expm1": lambda x: _switched(x < -1, -1, x.exp(), x.expm1()),
+    "exp": lambda x: _switched(x.abs() < 0.5, 1, x.expm1(), x.exp()),
+}
+
+
+class Tails:
+    """Follows splits through one run of a model."""
+
+    names = frozenset(
+        {*_SOURCES, *_VIEWS, "broadcast_tensors", "neg", "mul", "rmul", "div", "truediv", "clamp", "log1p", "logit"}
+        | {"add", "radd", "sub", "rsub"}
+    )
+
+    def __init__(self) -> None:
+        self.splits: dict[int, Split] = {}
+
+    def of(self, value: Any) -> Split | None:
+        split = self.splits.get(id(value))
+        return split if split and split.version == value._version else None
+
+    def keep(self, tensor: Tensor, parts: Callable[[], Parts], weak: bool = False) -> Tensor:
+        self.splits[id(tensor)] = Split(tensor, tensor._version, cache(parts), weak)
+        return tensor
+
+    def __call__(self, name: str, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        """`func(*args, **kwargs)`, whose `name` is among `names`."""
+        if name == "clamp" and _guards_a_probability(args, kwargs):
+            return self._probability(args[0])
+        result = func(*args, **kwargs)
+        if kwargs or torch.is_inference_mode_enabled():  # whose tensors keep no version
+            return result
+        if name in _SOURCES:
+            return self._source(name, args, result)
+        if name == "broadcast_tensors":
+            for each, given in zip(result, args, strict=True):
+                self._through(self.of(given), each, lambda part, shape=each.shape: part.expand(shape))
+            return result
+        first, second = self.of(args[0]), self.of(args[1]) if len(args) > 1 else None
+        if not (first or second):
+            return result
+        if name in _VIEWS or name == "neg":
+            return self._through(first, result, lambda part: func(part, *args[1:]))
+        if name in ("mul", "rmul", "div", "truediv"):
+            if first and not first.weak:
+                return self._through(first, result, lambda part: func(part, args[1]))
+            scales = second and not second.weak and "mul" in name
+            return self._through(second, result, lambda part: args[0] * part) if scales else result
+        if name in ("log1p", "logit"):
+            return self._logarithm(name, first, result) if first and len(args) == 1 else result
+        return result if name == "clamp" else self._sum(name, func, args, result)
+
+    def _source(self, name: str, args: Any, result: Tensor) -> Tensor:
+        if not all(isinstance(arg, Tensor) and arg.is_floating_point() for arg in args):
+            return result
+        versions = [arg._version for arg in args]
+
+        def parts() -> Parts:
+            intact = versions == [arg._version for arg in args]
+            return _SOURCES[name](*args) if intact else (torch.zeros_like(result), result)
+
+        if name == "ndtr":  # torch's own is (1 + erf) / 2
+            result = torch.add(*parts())
+        return self.keep(result, parts, weak=name == "exp")
+
+    def _through(self, split: Split | None, result: Any, linear: Callable[..., Tensor]) -> Any:
+        if split is None or result is split.tensor:
+            return result
+        return self.keep(result, lambda: (linear(split.parts()[0]), linear(split.parts()[1])), split.weak)
+
+    def _sum(self, name: str, func: Callable[..., Any], args: Any, result: Tensor) -> Tensor:
+        first, second = self.of(args[0]), self.of(args[1])
+        if first and second and not (first.weak or second.weak):
+            whole, rest = map(func, first.parts(), second.parts())
+        elif first and isinstance(args[1], int | float) and (not first.weak or (name == "rsub" and args[1] == 1)):
+            whole, rest = func(first.parts()[0], args[1]), func(first.parts()[1], 0)
+        else:
+            return result
+        return self.keep(whole + rest, lambda: (whole, rest))
+
+    def _logarithm(self, name: str, split: Split, result: Tensor) -> Tensor:
+        if split.weak:
+            return result
+        whole, rest = split.parts()
+        if name == "logit":
+            return (whole + rest).log() - ((1 - whole) - rest).log()
+        rounded = (1 + whole) + rest
+        lost = torch.where((whole == 0) & (rest.abs() < 0.5), (rest - (rounded - 1)) / rounded, 0)
+        return rounded.log() + lost.detach()
+
+    def _probability(self, chance: Tensor) -> Tensor:
+        """Torch keeps a probability an epsilon from 0 and 1, which makes every rarer event equally likely."""
+        limits, least, split = torch.finfo(chance.dtype), least_probability(chance.dtype), self.of(chance)
+
+        def parts() -> Parts:
+            whole, rest = split.parts() if split else (0, chance)
+            return _switched(chance > 0.5, 1, -((1 - whole) - rest).clamp(min=least), chance.clamp(min=least))
+
+        # A constant ceiling would stay in compiled code, which computes in float64.
+        below_one = chance.clamp(min=least, max=1) - (chance >= 1).to(chance.dtype) * (limits.eps / 2)
+        return below_one if torch.is_inference_mode_enabled() else self.keep(below_one, parts)
+
+
+def _guards_a_probability(args: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether this is the clamp of torch's `clamp_probs`, or of its sigmoid transform."""
+    low, high = kwargs.get("min"), kwargs.get("max")
+    if not (len(args) == 1 and type(low) is float and type(high) is float and args[0].is_floating_point()):
+        return False
+    return any(
+        high == 1 - limits.eps and low in (limits.eps, limits.tiny)
+        for limits in map(torch.finfo, (torch.float32, torch.float64))
+    )

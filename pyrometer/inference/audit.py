@@ -1,0 +1,190 @@
+"""The net under the engine: after a run, plain Pyro looks again at the places where the posterior lies and ends.
+
+A trace is checked at a few points, and a model can do anything elsewhere. And where a density is NaN, or the model
+raises, a sampler turns back as at a wall, so that the posterior is cut off with nothing to show for it.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import pyro.distributions as dist
+import torch
+from torch import Tensor
+
+from pyrometer.diagnostics.findings import Diagnostics, check
+from pyrometer.errors import InputError
+from pyrometer.guides.joint import Joint, Site, log_prob, sample_sites
+from pyrometer.guides.space import Space
+from pyrometer.guides.supports import unwrapped
+from pyrometer.inference.method import Refit
+from pyrometer.inference.stalls import review_propriety
+from pyrometer.inference.target import Target
+
+_SAME = 0.01  # nats; a gap this small moves no mean by more than as many sds
+_MOST_POINTS, _MOST_IMPOSSIBLE = 24, 4  # runs of plain Pyro
+_STRIDE = 0.3  # of the gap between two draws, which is 1.4 sds
+_UNDERFLOW = 680.0  # past this, a latent's exp or sigmoid is under 1e-295
+_MOST_AT_THE_EDGE = 0.02
+
+
+class Plain(NamedTuple):
+    """What plain Pyro makes of one point."""
+
+    log_density: float
+    sites: list[Site]
+    error: Exception | None = None
+
+
+def audit(target: Target, positions: Tensor) -> Diagnostics:
+    """Look at and around `positions`, shaped (..., size). Raises `Refit` where another way of running would serve."""
+    positions = positions.reshape(-1, target.size)
+    if len(positions) < 2:
+        return Diagnostics()
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(0)
+        sample = positions[torch.randint(len(positions), (_probe_count(target),))].double()
+        points = _telling(target, positions, sample)
+        found = (
+            review_propriety(target, sample, target.probed(sample).gradient) if target.space.has_flat else Diagnostics()
+        )
+        found = _review_points(target, points) if found.ok else found
+        beyond = points + 0.1 * (points - sample.mean(0))
+        near = sample + _STRIDE * (sample.roll(1, 0) - sample.roll(2, 0))
+        found = _review_edges(target, torch.cat([near, beyond])) if found.ok else found
+    return found + _review_resolution(target.space, sample) if found.ok else found
+
+
+def _probe_count(target: Target) -> int:
+    return 8 if target.size > 5000 else 256 if target.is_fast and target.work < 100_000 else 32
+
+
+def _telling(target: Target, positions: Tensor, sample: Tensor) -> Tensor:
+    """A few draws, and those at which each latent goes lowest and highest."""
+    mean, sd = sample.mean(0), sample.std(0)
+    ends = [
+        (((end.values - mean) / sd).abs().nan_to_num(0), end.indices) for end in (positions.min(0), positions.max(0))
+    ]
+    spans = [span for span in target.space.spans.values() if span.stop > span.start]
+    chosen = [(reach[span].max().item(), int(at[span][reach[span].argmax()])) for span in spans for reach, at in ends]
+    most = _MOST_POINTS if target.size <= 5000 else 4
+    rows = list(dict.fromkeys(row for _, row in sorted(chosen, reverse=True)))[:most]
+    return torch.cat([sample[:2], positions[rows].double()])
+
+
+def _plain(target: Target, position: Tensor, space: Space | None = None) -> Plain:
+    try:
+        with torch.no_grad():
+            trace, placed = target.traced(position, space)
+            return Plain((Joint(trace).summed() + placed.log_jacobian).item(), list(sample_sites(trace)))
+    except InputError:
+        raise
+    except Exception as error:
+        return Plain(torch.nan, [], error)
+
+
+def _review_points(target: Target, points: Tensor) -> Diagnostics:
+    """The engine must give plain Pyro's density at draws, and the model's parameters must be in range there."""
+    for point, got in zip(points, target.probed(points).log_density.tolist(), strict=True):
+        plain = _plain(target, point)
+        if plain.error:
+            return _raises(plain.error)
+        if not _agree(got, plain.log_density):
+            _step_down(target, point, got, plain)
+        for sentence in (fault for site in plain.sites for fault in _out_of_range(site)):
+            return check(False, "out_of_range", sentence)
+    return Diagnostics()
+
+
+def _agree(got: float, wanted: float) -> bool:
+    if abs(got) < torch.inf or abs(wanted) < torch.inf:
+        return abs(got - wanted) <= _SAME + 1e-12 * min(abs(got), abs(wanted))
+    return True
+
+
+def _step_down(target: Target, point: Tensor, got: float, plain: Plain) -> None:
+    """Unless the gap is the model's own float32 rounding, which compiled code does not have."""
+    if target.evaluate.tier == "plain" or _agree(got, _plain(target, point, target.space.in_float64()).log_density):
+        return
+    traced = target.evaluate.tier == "compiled" and _agree(target.on_trace(point), plain.log_density)
+    reason = f"its {target.evaluate.tier} form gave another density than the model itself where the posterior lies"
+    raise Refit(replace(target.context, engine="traced" if traced else "plain"), reason)
+
+
+def _review_edges(target: Target, probes: Tensor) -> Diagnostics:
+    """Where the engine finds a point beside the draws impossible, that must be a bound that the model states."""
+    found = target.probed(probes)
+    levels, smooth = found.log_density, found.gradient.isfinite().all(1)
+    walls, broken = ((levels == -torch.inf) & smooth).nonzero()[:, 0], (~smooth | ~(levels < torch.inf)).nonzero()[:, 0]
+    for row in [*broken[:_MOST_IMPOSSIBLE].tolist(), *walls[:_MOST_IMPOSSIBLE].tolist()]:
+        plain, got = _plain(target, probes[row]), levels[row].item()
+        if plain.error:
+            return _raises(plain.error)
+        if not _agree(got, plain.log_density):
+            _step_down(target, probes[row], got, plain)
+        if row in broken:
+            target.context.absorb()
+            return _undefined(plain, got, found.gradient[row], target.space)
+    return Diagnostics()
+
+
+def _raises(error: Exception) -> Diagnostics:
+    cause = f"{type(error).__name__}: {error}".splitlines()[0]
+    return check(
+        False,
+        "model_raises",
+        f"The posterior reaches values at which the model cannot run, and is cut off there ({cause}). "
+        "Mend the model for them, or give priors that rule them out.",
+    )
+
+
+def _undefined(plain: Plain, level: float, gradient: Tensor, space: Space) -> Diagnostics:
+    with torch.no_grad():
+        densities = {site["name"]: log_prob(site) for site in plain.sites}
+    names = [name for name, each in densities.items() if not (each < torch.inf).all()]
+    names = names or [name for name, each in densities.items() if not each.isfinite().all()]
+    names = names or [name for name, span in space.spans.items() if not gradient[span].isfinite().all()]
+    what = "has no finite gradient" if abs(level) < torch.inf else f"is {level}"
+    return check(
+        False,
+        "density_undefined",
+        f"Within the posterior's reach the log density of {', '.join(map(repr, names[:3]))} {what}, which cuts "
+        "the posterior off. Look for a parameter out of its range, and for a probability that rounds to 0 or 1, which "
+        "floating point can hold only as its logarithm.",
+    )
+
+
+def _out_of_range(site: Site) -> Iterator[str]:
+    """Out of range, most densities are NaN. These stay finite, and mean nothing."""
+    mask: Any = site["mask"]
+    if mask is False or isinstance(site["fn"], dist.MaskedDistribution):
+        return
+    base = unwrapped(site["fn"])
+    for name, most in (("probs", 1.0001), ("rate", torch.inf)):
+        held = vars(base).get(name)
+        if isinstance(held, Tensor):
+            if isinstance(mask, Tensor):
+                spare = site["fn"].event_dim + held.ndim - len(base.batch_shape) - base.event_dim
+                held = torch.where(mask[(..., *[None] * max(spare, 0))], held, 0)
+            if ((held < -1e-4) | (held > most)).any():
+                yield (
+                    f"Under the posterior, {site['name']!r} is given {name} of "
+                    f"{held.min() if held.min() < 0 else held.max():.3g}, which is out of range. Pass it through a "
+                    "sigmoid or exp, or give the latents priors that keep it in range."
+                )
+
+
+def _review_resolution(space: Space, sample: Tensor) -> Diagnostics:
+    """Whether floating point can tell each latent's values apart."""
+    blurred = (sample.std(0) > 0) & (sample.std(0) < 100 * torch.finfo(torch.float64).eps * sample.mean(0).abs())
+    for name, latent in space.latents.items():
+        part = sample[:, space.spans[name]]
+        reach = torch.inf if latent.unbounded or latent.hierarchical else _UNDERFLOW
+        if blurred[space.spans[name]].any() or ((part.abs() > 0.9 * reach).double().mean(0) > _MOST_AT_THE_EDGE).any():
+            return check(
+                False,
+                "precision",
+                f"Floating point cannot hold the posterior of {name!r}: it lies too near a bound, or is too narrow for "
+                "its size. Sample its logarithm or logit, or its distance from a typical value.",
+            )
+    return Diagnostics()
