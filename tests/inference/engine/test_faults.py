@@ -30,6 +30,7 @@ def correlation(r):
 CHECKED = {
     "index": lambda x: TABLE[x.long()],
     "scalar index": lambda x: TABLE[x[0].long()],
+    "bands": lambda x: TABLE[torch.bucketize(x, TABLE)],
     "second index": lambda x: TABLE.expand(9, 4)[torch.arange(9) == 2, x.long()],
     "gather": lambda x: TABLE.gather(0, x.long()),
     "index_select": lambda x: TABLE.index_select(0, x.long()),
@@ -216,6 +217,7 @@ def test_integers_too_large_for_a_lane_give_no_other_number(fn):
     got = batched(points).flat.T
     assert ((got == fn(points)) | got.isnan()).all()
     assert torch.equal(strict(points).value, fn(points))
+    assert batched.tier != "plain", batched.reason
 
 
 def test_a_posterior_keeps_the_part_where_its_cholesky_falls_back():

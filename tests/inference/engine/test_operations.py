@@ -92,6 +92,7 @@ COMPILED = {
 PARTLY_TORCH = {
     "special": lambda x: x.erf() * x.atan() + torch.special.i0e(x) + x.abs().digamma(),
     "small integers": lambda x: x * (3 * x).long().to(torch.uint8),
+    "ranks": lambda x: x[x.argsort()] * grid(x).argmax() + x[torch.searchsorted(TALL[0].sort().values[1:], x)],
     "sort": lambda x: x.sort().values * x.roll(2),
     "linear algebra": lambda x: torch.linalg.solve(covariance(x), x[:3]) * torch.logdet(covariance(x)),
     "spread": lambda x: x.std() + x.norm() + x.repeat(2),

@@ -32,7 +32,7 @@ def lower(graph: Graph, output: View) -> Lowering:
         if results is None:
             results = _leave_to_torch(low, call)
             if dtype == torch.int64:
-                results[0] = low.exact(results[0], dtype)
+                results = [low.exact(results[0], dtype), *results[1:]]
         elif dtype in _INTEGERS and call.name in _GROWING and isinstance(results, View):
             results = low.exact(results, dtype)
         for layout, result in zip(call.outputs, results if isinstance(results, list) else [results], strict=False):
