@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from pyrometer.diagnostics.findings import Diagnostics
+from pyrometer.diagnostics.findings import Diagnostics, check
 from pyrometer.diagnostics.holdout import review_calibration
 from pyrometer.errors import InputError, Unsupported
 from pyrometer.guides import Guide
@@ -95,10 +95,17 @@ class Ensemble:
                 break
         chains, last = [outcome.posterior.draws() for outcome in outcomes], outcomes[-1]
         problems = dict.fromkeys(each for outcome in outcomes for each in outcome.diagnostics.problems)
+        found = replace(last.diagnostics, problems=tuple(problems))
+        # A member's own checks see one fold and the output's bias, which says nothing of the mixture of them all.
+        found += check(
+            found.codes & {"unchecked", "check_skipped", "point_estimate"},
+            "unchecked",
+            "A network's posterior could not be checked against a reference. Judge it by held-out calibration.",
+        )
         return replace(
             last,
             posterior=Draws({name: np.concatenate([each[name] for each in chains]) for name in chains[0]}),
-            diagnostics=replace(last.diagnostics, problems=tuple(problems)) + _review(np.concatenate(pits)),
+            diagnostics=found + _review(np.concatenate(pits)),
             check_seconds=sum(outcome.check_seconds for outcome in outcomes),
             method=self.method,
         )

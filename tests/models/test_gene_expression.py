@@ -77,3 +77,10 @@ def test_bad_tables(fit):
         GeneExpression().encode(TABLE.assign(gene_0001=["high", *TABLE.gene_0001[1:]]))
     with pytest.raises(InputError, match="must vary"):
         GeneExpression().encode(TABLE.assign(y=1))
+
+
+def test_a_wide_table_has_the_usual_limits_and_its_scales_are_checked():
+    scenario = GeneExpression(target="y").encode(expression(0, samples=20, genes=600, active=3)[0]).scenario
+    assert scenario.adapt(scenario.default_method()) == Gibbs()
+    draws = dict.fromkeys(("intercept", "beta", "noise", "global_scale", "slab_variance"), np.zeros((1, 1)))
+    assert scenario.identified(draws).keys() == draws.keys()

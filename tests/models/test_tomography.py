@@ -41,15 +41,17 @@ def test_projector_agrees_with_turning_the_volume():
     assert (seen * turned).sum() == pytest.approx((back_project(rays, turned).numpy() * volume).sum())
 
 
+def test_a_few_exact_draws_are_not_ok(problem):
+    assert pmr.fit(problem, pmr.Exact(draws=30)).diagnostics.codes == {"ess"}
+
+
 def test_map_and_linear_solves_are_exact(problem, exact):
     (weights, mean, sd), (prior, rays, _, noise) = exact, problem.args
     assert GaussianPosterior(prior.sd, rays, noise).sd_of(weights) == pytest.approx(sd, rel=1e-4)
     np.testing.assert_allclose(pmr.volumes(pmr.fit(problem, "map"))["mean"], mean, atol=sd / 4)
 
 
-@pytest.mark.parametrize(
-    "method", [pmr.SGLD(draws=100, thin=8, ess=200, r_hat=1.05), pmr.Exact(draws=300)], ids=["sgld", "exact"]
-)
+@pytest.mark.parametrize("method", [pmr.SGLD(draws=400, thin=8), pmr.Exact(draws=400)], ids=["sgld", "exact"])
 def test_a_regions_mean_and_sd_are_exact(problem, exact, method):
     fit = pmr.fit(problem, method)
     drawn = region_means(fit.draws["volume"])[..., 0, 0, 0]

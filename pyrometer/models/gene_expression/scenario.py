@@ -23,7 +23,7 @@ from pyrometer.inference.problem import Problem
 from pyrometer.inference.scenario import Baseline, Scenario
 from pyrometer.models.gaussian import COLUMNS, Gaussians, point_scores
 from pyrometer.models.gene_expression import model, simulate
-from pyrometer.models.gene_expression.conditionals import SCALES, WIDE, HorseshoeChains
+from pyrometer.models.gene_expression.conditionals import SCALES, HorseshoeChains
 from pyrometer.models.gene_expression.matrix import Matrix
 from pyrometer.models.summaries import once
 
@@ -97,20 +97,15 @@ class GeneExpression(Scenario):
         return Baseline("lasso", pd.Series({"rmse": scores.rmse(self._target(test), lasso.predict(self.matrix(test)))}))
 
     def identified(self, draws: Sites) -> Sites:
-        """Each local scale trades off against the global one, and only their product reaches the data."""
-        return {name: draws[name] for name in ("intercept", "noise", "beta")}
+        """All but the local scales, which have no variance and reach the data only through `beta`."""
+        return {name: draws[name] for name in ("intercept", "beta", *SCALES)}
 
     def review(self, posterior: Posterior) -> Diagnostics:
         unused = self.matrix.unused if self.matrix else {}
         return Diagnostics(notes=tuple(f"Column {name!r} was left out: {why}." for name, why in unused.items()))
 
     def default_method(self) -> Method:
-        return self.adapt(Gibbs())
-
-    def adapt(self, method: Method) -> Method:
-        """The worst of thousands of heavy-tailed coefficients is held to wider limits than usual."""
-        wide = self.matrix and len(self.matrix.scale) > WIDE
-        return Gibbs(r_hat=1.05, ess=100) if wide and method == Gibbs() else method
+        return Gibbs()
 
     def conditionals(self, problem: Problem, context: Context) -> HorseshoeChains | None:
         if not set(self.priors or ()) <= set(SCALES):

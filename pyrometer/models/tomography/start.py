@@ -19,6 +19,7 @@ from pyrometer.inference.exact import Exact
 from pyrometer.inference.method import Context, Method, Outcome
 from pyrometer.inference.posterior import Draws
 from pyrometer.inference.problem import Problem
+from pyrometer.inference.sampler import FEWEST_EFFECTIVE
 from pyrometer.inference.sgld import SGLD
 from pyrometer.inference.svi import SVI
 from pyrometer.inference.target import space_of
@@ -30,6 +31,7 @@ _PROBES = 12
 _LONG = 16  # waves along z and x
 _ITERATIONS = 300
 _EXACT_DRAWS, _EXACT_VALUES = 1000, 10_000_000
+_MOST_VALUES = 40_000_000  # up to which it takes the draws that a verdict needs
 Slope = Callable[[Tensor], tuple[float, Tensor]]
 
 
@@ -74,19 +76,22 @@ class Started:
         method, shape = self.method, self.guess.shape
         if isinstance(method, Exact) and not isinstance(problem.args[0], Smooth):
             raise Unsupported("exact needs the Gaussian prior. With this one, use sgld.")
+        if isinstance(method, Exact) and problem.scenario and problem.scenario.priors:
+            raise Unsupported("exact cannot honour priors=. Leave it out, or use sgld.")
         slope = _slope(problem, context)
         rough = _measured(slope, self.guess.new_zeros(shape.numel()), Waves(self.guess))
         mode, settled = _mode(slope, rough)
+        found = check(
+            settled, "mode_not_found", "The search for the mode stopped short. Check that the energy is smooth."
+        )
         if isinstance(method, SVI) and method.name == "map":
-            found = check(
-                settled, "mode_not_found", "The search for the mode stopped short. Check that the energy is smooth."
-            )
             found += check(
                 False, "point_estimate", "map is one volume, with no uncertainty. For a family of them use sgld."
             )
             return Outcome(Draws({"volume": mode.reshape(1, 1, *shape).numpy()}), found, method=method)
         if isinstance(method, Exact):
-            return replace(_exact(problem, mode.reshape(shape), method.draws, context), method=method)
+            outcome = _exact(problem, mode.reshape(shape), method.draws, context)
+            return replace(outcome, diagnostics=found + outcome.diagnostics, method=method)
         waves, init = _measured(slope, mode, rough), {"volume": mode.reshape(shape)}
         if isinstance(method, SVI):
             sd = method.init_scale or float(waves.scale.pow(-2).mean() ** -0.5)  # a voxel's, given all the others
@@ -161,11 +166,17 @@ def _mode(slope: Slope, waves: Waves) -> tuple[Tensor, bool]:
 def _exact(problem: Problem, mode: Tensor, most: int, context: Context) -> Outcome:
     prior, rays, _, noise = problem.args
     posterior = GaussianPosterior(prior.sd, rays, noise)
-    count = min(most, _EXACT_DRAWS, max(_EXACT_VALUES // mode.numel(), 30))
+    fewest = FEWEST_EFFECTIVE if FEWEST_EFFECTIVE * mode.numel() <= _MOST_VALUES else 30
+    count = min(most, _EXACT_DRAWS, max(_EXACT_VALUES // mode.numel(), fewest))
     draws = np.empty((1, count, *mode.shape), np.float32)
     with context.bar("exact draws", count) as bar:
         for number in range(count):
             draws[0, number] = (mode + posterior.deviation()).numpy()
             bar.update()
-    found = Diagnostics(figures={"ess_bulk": count, "ess_tail": count})
+    found = Diagnostics(figures={"ess_bulk": count, "ess_tail": count}) + check(
+        count >= FEWEST_EFFECTIVE,
+        "ess",
+        f"There are only {count} draws, where {FEWEST_EFFECTIVE} are needed, so sds are uncertain by about "
+        f"{(2 * count) ** -0.5:.0%}. Ask for more draws if you set them; a large volume has room for no more.",
+    )
     return Outcome(Draws({"volume": draws}), found).from_cpu("exact", context)
