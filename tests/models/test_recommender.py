@@ -10,6 +10,7 @@ import torch
 from pyrometer.data.records import pack, unpack
 from pyrometer.decisions.recommend import recommend
 from pyrometer.diagnostics.convergence import mixing
+from pyrometer.diagnostics.findings import Diagnostics
 from pyrometer.errors import InputError
 from pyrometer.inference.gibbs import Gibbs
 from pyrometer.inference.method import Context
@@ -163,3 +164,15 @@ def test_movielens(real_data):
     held = np.arange(len(table)) % 5 == 4
     scores = run(Recommender().encode(table[~held]), Gibbs(), Context()).evaluate(table[held])
     assert scores.rmse <= 0.836 and 0.87 <= scores.coverage <= 0.93
+
+
+def test_an_update_is_unchecked_and_keeps_its_parents_faults(fit):
+    assert fit.update(TEST[:5]).diagnostics.codes == fit.diagnostics.codes | {"unchecked"} != {"unchecked"}
+    twice = replace(fit, diagnostics=Diagnostics()).update(TEST[:5]).update(TEST[5:9]).diagnostics
+    assert [each.code for each in twice.problems] == ["unchecked"] and "r_hat" not in twice.figures
+
+
+def test_an_update_refuses_a_prior_that_it_would_ignore(fit):
+    own = replace(fit, scenario=replace(fit.scenario, priors={"steadiness": dist.Gamma(2.0, 2.0)}))
+    with pytest.raises(InputError, match="prior on steadiness"):
+        own.update(TEST[:5])

@@ -15,8 +15,8 @@ from pyrometer.data.columns import as_numbers, column, has_column
 from pyrometer.data.records import stored
 from pyrometer.data.splits import Split, split_at_random
 from pyrometer.diagnostics import scores
-from pyrometer.diagnostics.findings import Diagnostics
-from pyrometer.errors import InputError
+from pyrometer.diagnostics.findings import Diagnostics, check
+from pyrometer.errors import InputError, Unsupported
 from pyrometer.inference.fit import Fit
 from pyrometer.inference.gibbs import Gibbs
 from pyrometer.inference.method import Context, Method
@@ -184,6 +184,8 @@ class Recommender(Scenario):
         return FactorChains(user, item, user_activity, item_activity, rank, rating, priors, context)
 
     def update(self, fit: Fit, data: pd.DataFrame, context: Context) -> Fit:
+        if own := sorted(set(self.priors or ()) - set(SHARED)):
+            raise Unsupported(f"update cannot honour the prior on {', '.join(own)}. Fit all the ratings afresh.")
         began, rating = perf_counter(), self._ratings(data)
         users, user = self.known.users.joined(self._column(data, "user"))
         items, item = self.known.items.joined(self._column(data, "item"))
@@ -195,7 +197,24 @@ class Recommender(Scenario):
         )
         bounds = min(self.bounds[0], float(rating.min())), max(self.bounds[1], float(rating.max()))
         scenario = replace(self, catalogue=catalogue, bounds=bounds)
-        return replace(fit, posterior=posterior, scenario=scenario, problem=None, seconds=perf_counter() - began)
+        # The draws are the parent's, moved, so its faults remain. Its figures describe other draws.
+        found = Diagnostics(fit.diagnostics.without("unchecked").problems) + scenario.review(posterior)
+        found += check(
+            False,
+            "unchecked",
+            "Ratings were folded in with the learned priors and each user's noise held as they were, and without the "
+            "earlier ratings that cannot be checked. Judge it by evaluate on new ratings, or fit them all afresh.",
+        )
+        seconds = perf_counter() - began
+        return replace(
+            fit,
+            posterior=posterior,
+            diagnostics=found,
+            scenario=scenario,
+            problem=None,
+            seconds=seconds,
+            check_seconds=0.0,
+        )
 
     def _column(self, data: pd.DataFrame, role: str) -> pd.Series:
         name = getattr(self, role)
