@@ -8,6 +8,7 @@ import torch
 from scipy import sparse
 from scipy.linalg import block_diag
 from scipy.special import ndtr
+from torch.distributions import Independent, LogNormal, Normal
 
 from pyrometer.data.encoder import Encoded
 from pyrometer.models.regression.evidence import Given, Prior
@@ -48,6 +49,17 @@ def design(prior: Prior, rows: Encoded, gaussian: bool) -> Design:
         _tensor(roughness),
         levels,
     )
+
+
+def unmatched(priors: Mapping[str, Any] | None, layout: Layout) -> list[str]:
+    """The sites whose priors a Gaussian cannot hold: all but Normals on weights and LogNormals on levels' scales."""
+    families: dict[str, type] = dict.fromkeys(layout.sizes, Normal)
+    families |= {f"{effect.name}.scale": LogNormal for effect in layout.effects}
+    return [
+        site
+        for site, prior in (priors or {}).items()
+        if not isinstance(prior.base_dist if isinstance(prior, Independent) else prior, families.get(site, ()))
+    ]
 
 
 def matched(priors: Mapping[str, Any] | None, layout: Layout) -> Given:

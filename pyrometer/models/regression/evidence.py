@@ -6,7 +6,7 @@ it with zeros, forgetting shrinks it, and the prior's scales can be tuned again 
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -153,10 +153,14 @@ class Prior:
             yield name, float(slope / bend), float((fisher + sd**-2) ** -0.5)
 
 
-def tuned(layout: Layout, evidence: Evidence, given: Given, steps: int = 20) -> Evidence:
-    """`evidence` with each scale moved towards its posterior mode, until it is within a tenth of its sd."""
+def tuned(
+    layout: Layout, evidence: Evidence, given: Given, steps: int = 20, names: Collection[str] | None = None
+) -> Evidence:
+    """`evidence` with each scale (or those in `names`) moved to within a tenth of an sd of its posterior mode."""
+    if names is not None and not names:
+        return evidence
     for _ in range(steps):
-        moves = list(Prior(layout, evidence, given).scale_steps())
+        moves = [move for move in Prior(layout, evidence, given).scale_steps() if names is None or move[0] in names]
         scales = {name: float(evidence.scales[name] * np.exp(np.clip(step, -1, 1))) for name, step, _ in moves}
         evidence = replace(evidence, scales=evidence.scales | scales)
         if all(abs(step) < 0.1 * sd for _, step, sd in moves):

@@ -21,9 +21,13 @@ SAMPLED_LEVELS = 30  # from here a category's scale is well enough determined to
 _ROWS_A_KNOT = 15
 
 
+def knot_count(rows: int, numbers: int) -> int:
+    return min(KNOTS, rows // _ROWS_A_KNOT, MOST_CURVE_WEIGHTS // max(numbers, 1) + 2)
+
+
 def smooth_curves(encoder: Encoder, rows: Encoded) -> tuple[Curve, ...]:
     """A curve for each number with three values or more. Short or wide tables get fewer knots."""
-    count = min(KNOTS, len(rows) // _ROWS_A_KNOT, MOST_CURVE_WEIGHTS // max(len(encoder.numbers), 1) + 2)
+    count = knot_count(len(rows), len(encoder.numbers))
     if count < 3:
         return ()
     axes = {number.name: Axis.at_quantiles(rows, j, count) for j, number in enumerate(encoder.numbers)}

@@ -6,7 +6,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from time import perf_counter
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self, cast
 
 import numpy as np
 import pandas as pd
@@ -14,10 +14,10 @@ import torch
 
 from pyrometer.data.batches import Batches, Data, in_order, read_batches, sample, shuffled
 from pyrometer.data.columns import column, find_column, loose, names
-from pyrometer.data.encoder import Encoder
+from pyrometer.data.encoder import Encoded, Encoder
 from pyrometer.data.splits import split_at_random, split_by_time
 from pyrometer.diagnostics.findings import Diagnostics
-from pyrometer.errors import InputError, unknown
+from pyrometer.errors import InputError, Unsupported, unknown
 from pyrometer.inference.fit import Fit
 from pyrometer.inference.method import Context, Method, Outcome
 from pyrometer.inference.posterior import Posterior, Sites
@@ -25,11 +25,14 @@ from pyrometer.inference.problem import Problem
 from pyrometer.inference.scenario import Scenario
 from pyrometer.models.regression import arguments, explanation, pilot
 from pyrometer.models.regression.belief import Belief
+from pyrometer.models.regression.coverage import Coverage
 from pyrometer.models.regression.evidence import Evidence, Prior, tuned
+from pyrometer.models.regression.expansion import extrapolated, reexpanded, with_exact_noise
 from pyrometer.models.regression.families import Family
 from pyrometer.models.regression.layout import Layout
 from pyrometer.models.regression.newton import settle
-from pyrometer.models.regression.online import Online, review_gaussian, too_long
+from pyrometer.models.regression.online import Online, gaussian, too_long
+from pyrometer.models.regression.remainder import Remainder
 from pyrometer.models.regression.threads import threads_for
 
 FEWEST_ROWS = 3
@@ -70,6 +73,8 @@ class Regression(Scenario):
     learned: tuple[Layout, Evidence] | None = field(default=None, repr=False)
     notes: tuple[str, ...] = field(default=(), repr=False)
     long: bool = field(default=False, repr=False)
+    remainder: Remainder | None = field(default=None, repr=False)
+    coverage: Coverage | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         for option in ("ignore", "categorical", "groups", "slopes"):
@@ -124,20 +129,26 @@ class Regression(Scenario):
             layout = Layout(encoder, curves, pilot.level_effects(encoder, groups, slopes), *self.centre_and_unit(y))
             learned = pilot.fit_pilot(layout, rows, y, self.family, self.pairs if curves else 0)
             scenario = replace(self, learned=learned, notes=pilot.notes(encoder, rows, y), long=len(data) > len(table))
-        if not scenario.long:
-            return scenario._problem(table)
-        if self.priors:  # refuse a prior that fits no site before the long pass
-            scenario._problem(table.iloc[:FEWEST_ROWS])
-        scenario = scenario._absorb(Evidence.none(*learned), data)
+        scenario, empty = replace(scenario, coverage=Coverage.of(encoder, table)), Evidence.none(*learned)
         width = sum(len(curve.loadings) for curve in scenario.layout.curves) + table.shape[1]
-        if not isinstance(data, Batches) and len(data) * width <= MOST_CELLS:
-            return scenario._problem(data)
+        whole = not scenario.long or (not isinstance(data, Batches) and len(data) * width <= MOST_CELLS)
+        if self.priors:  # refuse a prior that fits no site, or no method, before the long pass
+            scenario._problem(table.iloc[:FEWEST_ROWS])
+            if not whole:
+                scenario._refuse_unmatched_priors()
+        if scenario.long:
+            scenario = scenario._absorb(empty, data)
+        rest = data if scenario.long else table
+        scenario = scenario._revisit(empty, Remainder.none(empty.joint), rest)
+        if whole:
+            return scenario._problem(cast(pd.DataFrame, rest))
         problem = Problem(too_long, len(data))
         problem.scenario, problem.data = scenario, data
         return problem
 
     def default_method(self) -> Method | None:
-        return Online() if self.long or sum(self.layout.sizes.values()) > MOST_SAMPLED else None
+        large = self.long or sum(self.layout.sizes.values()) > MOST_SAMPLED
+        return Online() if large and not arguments.unmatched(self.priors, self.layout) else None
 
     def identified(self, draws: Sites) -> Sites:
         """Slopes and effects under their columns' names, in place of the sites that they are made from."""
@@ -147,22 +158,28 @@ class Regression(Scenario):
         return named | {name: draws["beta"][..., position] for name, position in gaps.items()}
 
     def review(self, posterior: Posterior) -> Diagnostics:
-        return Diagnostics(notes=self.notes)
+        found = Diagnostics(notes=self.notes)
+        return found + self.coverage.review(self.layout.encoder, self.terms == "smooth") if self.coverage else found
 
     def update(self, fit: Fit, data: Data, context: Context) -> Fit:
+        """It builds on the rows' evidence and not on `fit`'s posterior, so `fit`'s verdict has no bearing."""
+        self._refuse_unmatched_priors()
         began = perf_counter()
         kept = replace(self.evidence.weighted(1 - self.forget), rows=self.evidence.rows * (1 - self.forget))
-        scenario = self._absorb(kept, data)
+        scenario = self._nudged(kept, data)
+        scenario = scenario or self._absorb(kept, data)._revisit(kept, self.remainder, data, 1 - self.forget)
         outcome = scenario.filtered()
         diagnostics = outcome.diagnostics + scenario.review(outcome.posterior)
         return type(fit)(outcome.posterior, diagnostics, Online(), scenario, None, context, perf_counter() - began)
 
     def filtered(self) -> Outcome:
         """The Gaussian posterior of all the rows seen so far."""
+        self._refuse_unmatched_priors()
         given = arguments.matched(self.priors, self.layout)
         with threads_for(len(self.layout.spreads)):
-            prior = Prior(self.layout, tuned(self.layout, self.evidence, given) if given else self.evidence, given)
-            return Outcome(Belief.from_evidence(prior, self.family.noisy), review_gaussian(prior))
+            untuned = given and self.remainder is None  # terms are chosen under the model's own priors
+            evidence = tuned(self.layout, self.evidence, given) if untuned else self.evidence
+            return gaussian(Prior(self.layout, evidence, given), self.remainder, self.family.noisy)
 
     def explain(self, posterior: Posterior, data: Data, level: float) -> pd.DataFrame:
         """Each term's share of each row's predictor (log amount or log odds), indexed by row and term."""
@@ -233,17 +250,76 @@ class Regression(Scenario):
 
     def _absorb(self, evidence: Evidence, data: Data) -> Self:
         """This scenario with `evidence` and then `data` learned, its new levels included."""
-        layout, given = self.layout, arguments.matched(self.priors, self.layout)
+        layout, given, coverage = self.layout, arguments.matched(self.priors, self.layout), self.coverage
         for table in self._batches(data):
             encoder, rows = layout.encoder.grow(table)
             layout = replace(layout, encoder=encoder)
+            coverage = coverage and coverage.plus(encoder, table, rows, self.terms == "smooth")
             prior = Prior(layout, evidence.grown(layout, given), given)
             rounds = 1 if self.family.noisy else 4  # a Gaussian likelihood is its own quadratic
             with threads_for(len(encoder.numbers)):
                 evidence, _ = settle(prior, rows, self.observed(table), self.family, rounds=rounds)
-        return replace(self, learned=(layout, evidence))
+        return replace(self, learned=(layout, evidence), coverage=coverage)
+
+    def _nudged(self, past: Evidence, data: Data) -> Self | None:
+        """With a few yes/no rows added by expansion alone, which saves Newton's pass. None if that will not do."""
+        if self.family.noisy or self.remainder is None or self.coverage is None or isinstance(data, Batches):
+            return None
+        if len(data) > min(self._batch_rows, self.remainder.rows / 2):
+            return None
+        encoder, rows = self.layout.encoder.grow(data)
+        layout, y = replace(self.layout, encoder=encoder), self.observed(data)
+        given = arguments.matched(self.priors, layout)
+        with threads_for(len(encoder.numbers)):
+            past = past.grown(layout, given)
+            if past.apart:
+                return None
+            before = self.remainder.carried(past.joint, 1 - self.forget)
+            guess = extrapolated(Prior(layout, past, given), rows, y)
+            evidence, remainder = reexpanded(guess, past, before, lambda: [(rows, y)], past.scales)
+        if remainder is None:
+            return None
+        coverage = self.coverage.plus(encoder, data, rows, self.terms == "smooth")
+        return replace(self, learned=(layout, evidence), remainder=remainder, coverage=coverage)
+
+    def _revisit(self, past: Evidence, before: Remainder | None, data: Data, weight: float = 1.0) -> Self:
+        """This scenario after a second look at `data`, which it has just added to `past`.
+
+        Only sampled scales move: the others are part of the model that every method fits.
+        """
+        layout = self.layout
+        if before is None or self.evidence.apart or arguments.unmatched(self.priors, layout):
+            return replace(self, remainder=None)
+        prior = Prior(layout, self.evidence, arguments.matched(self.priors, layout))
+        before, free = (
+            before.carried(self.evidence.joint, weight),
+            [each.name for each in layout.effects if each.sampled],
+        )
+
+        def rows() -> Iterator[tuple[Encoded, np.ndarray]]:
+            return ((layout.encoder.encode(each), self.observed(each)) for each in in_order(data, self._batch_rows))
+
+        remainder: Remainder | None
+        with threads_for(len(layout.spreads)):
+            if self.family.noisy:
+                y = self.observed(data)
+                remainder = replace(before, rows=before.rows + len(y), squares=before.squares + float(y @ y))
+                evidence = with_exact_noise(prior, remainder, free)
+            else:
+                evidence, remainder = reexpanded(prior, past.grown(layout, prior.given), before, rows, free)
+        return replace(self, learned=(layout, evidence), remainder=remainder)
+
+    def _refuse_unmatched_priors(self) -> None:
+        if sites := arguments.unmatched(self.priors, self.layout):
+            raise Unsupported(
+                f"online and update cannot honour the prior on {', '.join(sites)}: they take only a Normal on weights "
+                "and a LogNormal on a category's scale. Give one of those, or fit the rows (or a sample) with nuts."
+            )
+
+    @property
+    def _batch_rows(self) -> int:
+        return min(_BATCH_ROWS, _BATCH_CELLS // len(self.evidence.information))
 
     def _batches(self, data: Data) -> Iterator[pd.DataFrame]:
         """In random order, since a Gaussian that has seen only one kind of row misjudges the next."""
-        rows = min(_BATCH_ROWS, _BATCH_CELLS // len(self.evidence.information))
-        return shuffled(data, rows, *self.groups[:1])
+        return shuffled(data, self._batch_rows, *self.groups[:1])
