@@ -29,8 +29,13 @@ def reexpanded(
     If the passes do not settle, it is `prior`'s own evidence, with no remainder.
     """
     current, (mean, covariance) = prior, prior.posterior()
+    last = np.inf
     for _ in range(_MOST_PASSES):
         evidence, remainder = _one_pass(current, mean, covariance, past, before, rows)
+        step = replace(prior, evidence=evidence).posterior()[0] - mean
+        if (gain := step @ evidence.curvature @ step) > max(last, 1):  # the steps are undamped, and may diverge
+            break
+        last = gain
         current = replace(prior, evidence=tuned(prior.layout, evidence, prior.given, names=free))
         step, sd = -mean, np.sqrt(np.diag(covariance))
         mean, covariance = current.posterior()
@@ -38,8 +43,8 @@ def reexpanded(
         length = np.sqrt(step @ evidence.curvature @ step + current.joint()[0] @ step**2)
         widening = np.abs(np.sqrt(np.diag(covariance)) / sd - 1).max()
         skewness = remainder.skewness(covariance).max()
-        if skewness > 1:  # no verdict could pass, and undamped steps may diverge
-            return prior.evidence, None
+        if skewness > 1:  # the leading terms no longer gauge anything
+            break
         if skewness * (length**2 / 2 + skewness * length + widening) < _SETTLED:
             return current.evidence, replace(remainder, overshoot=before.moved(past.curvature, mean).overshoot)
     return prior.evidence, None
@@ -50,7 +55,9 @@ def extrapolated(prior: Prior, rows: Encoded, y: np.ndarray) -> Prior:
     past, (mean, _) = prior.evidence, prior.posterior()
     x = prior.layout.design(rows, past.joint)
     probability = expit(x @ mean)
-    more = probability @ (1 - probability) / past.curvature[0, 0] * past.curvature
+    weight = probability * (1 - probability)
+    more = weight.sum() / past.curvature[0, 0] * past.curvature
+    more += np.diag((np.einsum("i,ij,ij->j", weight, x, x) - np.diag(more)).clip(0))  # new levels, above all
     information = past.information + (y - probability) @ x + more @ mean
     return replace(prior, evidence=replace(past, information=information, curvature=past.curvature + more))
 
