@@ -69,4 +69,4 @@ class Auto:
         if space.enumeration_fault():
             return [Gibbs()]
         guides = ("normal", "full_rank") if space.size <= _REWEIGHED_UP_TO else ()
-        return [*(SVI(guide, check="reweighting") for guide in guides), NUTS()]
+        return [*(SVI(guide, check="reweighting") for guide in guides), NUTS(jumps=True)]

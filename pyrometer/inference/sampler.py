@@ -20,6 +20,7 @@ Record = dict[str, Tensor]
 MOST_VALUES = 250_000_000  # numbers kept by a run that chooses its own length: 2 GB in float64
 _GLANCED, _CHECKED = 6, 100  # scalars
 FEWEST_EFFECTIVE = 400  # what a run of a fixed length must reach (Vehtari et al. 2021)
+_APART = 1.1  # an R-hat above this may mean separate modes
 CAUSES = {"improper", "discontinuous", "step_collapsed", "model_raises", "density_undefined", "precision"}
 _SWITCHING = (
     "The model's components can switch labels. The checks and summary() put them in one order; "
@@ -61,6 +62,10 @@ class Chains(Protocol):
 
     def retuned(self, kept: Record) -> bool:
         """Change the settings if these draws show them to be wrong. If it does, the draws are dropped."""
+        return False
+
+    def join(self, kept: Record) -> bool:
+        """Add jumps between the modes in which these draws sit apart. If it does, the draws are dropped."""
         return False
 
     def exhausted(self) -> bool:
@@ -119,6 +124,9 @@ class Sampler(ABC):
             last = not finished or goal >= most or chains.exhausted()
             table = self._mixing(identified(problem, sites), ess, last, chains.superchains)
             mixed = review_mixing(table, ess, self.r_hat)
+            if "r_hat" in mixed.codes and not last and mixed.figures["r_hat"] > _APART and chains.join(kept):
+                records.clear()
+                continue
             if mixed.ok or last or (chains.gives_up and _out_of_reach(mixed, ess, most / goal)):
                 break
             goal = min(most, int(goal * self._growth(mixed, ess)) + 1)

@@ -34,7 +34,7 @@ from pyrometer.inference.target import RandomDensity, Target, one_batch
 if TYPE_CHECKING:
     from pyrometer.inference.svi import SVI
 
-_SHORT = NUTS(ess=400, r_hat=1.03, max_draws=4000)
+_SHORT = NUTS(ess=400, r_hat=1.03, max_draws=4000, jumps=True)
 _SHORT_BUDGET = 4e11  # operations: under a minute on two cores
 _SHORT_GRADIENTS = 40_000  # what the short run takes on a kind posterior
 _CLEAR = 2 / 3  # of the tolerance; a guide that is neither this far inside nor as far outside is held to a longer run,

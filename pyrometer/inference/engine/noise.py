@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pyrometer.inference.engine.counts import count
 from pyrometer.inference.engine.seeding import marked, own_state
 from pyrometer.inference.engine.tracer import Interceptor, in_schema_order, is_random, materialised, repeating
 
@@ -84,6 +85,8 @@ class Noise(Interceptor):
             case "multinomial" if second == 1 or third:  # the first of independent exponential clocks to ring
                 rates = first[..., None, :].expand(*first.shape[:-1], second, -1)
                 return (rates / -torch.log1p(-self.uniform(rates))).argmax(-1)
+            case "poisson" | "binomial":
+                return count(self.uniform(first.new_empty(())), first, second if name == "binomial" else None)
             case "_standard_gamma":
                 return self._log_gamma(first).exp().to(first.dtype).clamp(min=torch.finfo(first.dtype).tiny)
             case "_sample_dirichlet":
