@@ -57,8 +57,8 @@ class Arithmetic(TorchFunctionMode):
         if self.widening == "all" and name in _BLANKS and getattr(result, "dtype", None) is torch.float32:
             return args[0] if name == "float" and args[0].is_floating_point() else result.double()
         if self.absorbing and name in ("mul", "rmul") and isinstance(result, Tensor) and result.is_floating_point():
-            left, right = args
-            return torch.where(result.isnan() & (left == left) & (right == right), 0, result)
+            left, right = (torch.as_tensor(each, device=result.device).isnan() for each in args)
+            return torch.where(result.isnan() & ~(left | right), 0, result)
         return result
 
     def _widened(self, name: str, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:

@@ -19,11 +19,14 @@ from pyrometer.guides.space import Space
 from pyrometer.guides.supports import unwrapped
 from pyrometer.inference.method import Refit
 from pyrometer.inference.stalls import review_propriety
-from pyrometer.inference.target import Target
+from pyrometer.inference.target import Target, jittered
 
 _SAME = 0.01  # nats; a gap this small moves no mean by more than as many sds
-_MOST_POINTS, _MOST_IMPOSSIBLE = 24, 4  # runs of plain Pyro
+_MOST_POINTS, _MOST_EDGES = 24, 6  # runs of plain Pyro
 _STRIDE = 0.3  # of the gap between two draws, which is 1.4 sds
+_HALVINGS = 10
+_NEGLIGIBLE = 3.0  # nats below the least likely draw
+_ROUGH = 0.1  # nats
 _UNDERFLOW = 680.0  # past this, a latent's exp or sigmoid is under 1e-295
 _MOST_AT_THE_EDGE = 0.02
 
@@ -45,14 +48,8 @@ def audit(target: Target, positions: Tensor) -> Diagnostics:
         torch.default_generator.manual_seed(0)
         sample = positions[torch.randint(len(positions), (_probe_count(target),))].double()
         points = _telling(target, positions, sample)
-        found = (
-            review_propriety(target, sample, target.probed(sample).gradient) if target.space.has_flat else Diagnostics()
-        )
-        found = _review_points(target, points) if found.ok else found
-        beyond = points + 0.1 * (points - sample.mean(0))
-        near = sample + _STRIDE * (sample.roll(1, 0) - sample.roll(2, 0))
-        found = _review_edges(target, torch.cat([near, beyond])) if found.ok else found
-    return found + _review_resolution(target.space, sample) if found.ok else found
+        reviews = (_review_propriety, _review_points, _review_edges, _review_resolution)
+        return next((found for review in reviews if not (found := review(target, sample, points)).ok), Diagnostics())
 
 
 def _probe_count(target: Target) -> int:
@@ -83,46 +80,73 @@ def _plain(target: Target, position: Tensor, space: Space | None = None) -> Plai
         return Plain(torch.nan, [], error)
 
 
-def _review_points(target: Target, points: Tensor) -> Diagnostics:
+def _review_propriety(target: Target, sample: Tensor, _: Tensor) -> Diagnostics:
+    return review_propriety(target, sample, target.probed(sample).gradient) if target.space.has_flat else Diagnostics()
+
+
+def _review_points(target: Target, _: Tensor, points: Tensor) -> Diagnostics:
     """The engine must give plain Pyro's density at draws, and the model's parameters must be in range there."""
     for point, got in zip(points, target.probed(points).log_density.tolist(), strict=True):
         plain = _plain(target, point)
         if plain.error:
             return _raises(plain.error)
-        if not _agree(got, plain.log_density):
-            _step_down(target, point, got, plain)
+        _require_agreement(target, point, got, plain)
         for sentence in (fault for site in plain.sites for fault in _out_of_range(site)):
             return check(False, "out_of_range", sentence)
     return Diagnostics()
 
 
-def _agree(got: float, wanted: float) -> bool:
+def _agree(got: float, wanted: float, rounding: float = 0.0) -> bool:
     if abs(got) < torch.inf or abs(wanted) < torch.inf:
-        return abs(got - wanted) <= _SAME + 1e-12 * min(abs(got), abs(wanted))
+        return abs(got - wanted) <= _SAME + 10 * rounding + 1e-12 * min(abs(got), abs(wanted)) < torch.inf
     return True
 
 
-def _step_down(target: Target, point: Tensor, got: float, plain: Plain) -> None:
-    """Unless the gap is the model's own float32 rounding, which compiled code does not have."""
-    if target.evaluate.tier == "plain" or _agree(got, _plain(target, point, target.space.in_float64()).log_density):
+def _require_agreement(target: Target, point: Tensor, got: float, plain: Plain) -> None:
+    """Step down a tier, unless the gap is rounding: both sides', or the model's own in float32."""
+    if _agree(got, plain.log_density) or target.evaluate.tier == "plain":
+        return
+    wide = _plain(target, point, target.space.in_float64()).log_density
+    if _agree(got, wide) or _agree(got, plain.log_density, target.rounding(point[None]).item()):
         return
     traced = target.evaluate.tier == "compiled" and _agree(target.on_trace(point), plain.log_density)
     reason = f"its {target.evaluate.tier} form gave another density than the model itself where the posterior lies"
     raise Refit(replace(target.context, engine="traced" if traced else "plain"), reason)
 
 
-def _review_edges(target: Target, probes: Tensor) -> Diagnostics:
-    """Where the engine finds a point beside the draws impossible, that must be a bound that the model states."""
-    found = target.probed(probes)
-    levels, smooth = found.log_density, found.gradient.isfinite().all(1)
-    walls, broken = ((levels == -torch.inf) & smooth).nonzero()[:, 0], (~smooth | ~(levels < torch.inf)).nonzero()[:, 0]
-    for row in [*broken[:_MOST_IMPOSSIBLE].tolist(), *walls[:_MOST_IMPOSSIBLE].tolist()]:
-        plain, got = _plain(target, probes[row]), levels[row].item()
+def _edges(target: Target, sample: Tensor, points: Tensor) -> Tensor:
+    """Points that the engine finds impossible, just past which the posterior still has mass."""
+    inside = torch.cat([sample, points])
+    outside = inside + torch.cat([_STRIDE * (sample.roll(1, 0) - sample.roll(2, 0)), 0.1 * (points - sample.mean(0))])
+    ends = ~_possible(target, outside)
+    if not ends.any():
+        return outside[ends]
+    lowest, inside, outside = target.probed(inside).log_density.min(), inside[ends][:32], outside[ends][:32]
+    for _ in range(_HALVINGS):
+        middle = (inside + outside) / 2
+        possible = _possible(target, middle)[:, None]
+        inside, outside = torch.where(possible, middle, inside), torch.where(possible, outside, middle)
+    return outside[~(target.probed(inside).log_density < lowest - _NEGLIGIBLE)]
+
+
+def _possible(target: Target, positions: Tensor) -> Tensor:
+    found = target.probed(positions)
+    return found.log_density.isfinite() & found.gradient.isfinite().all(1)
+
+
+def _review_edges(target: Target, sample: Tensor, points: Tensor) -> Diagnostics:
+    """Where the posterior ends, that must be at a bound that the model states: -inf, with a finite gradient."""
+    edges = _edges(target, sample, points)
+    if not len(edges):
+        return Diagnostics()
+    found = target.probed(edges)
+    bounds = (found.log_density == -torch.inf) & found.gradient.isfinite().all(1)
+    for row in bounds.long().argsort(stable=True)[:_MOST_EDGES].tolist():
+        plain, got = _plain(target, edges[row]), found.log_density[row].item()
         if plain.error:
             return _raises(plain.error)
-        if not _agree(got, plain.log_density):
-            _step_down(target, probes[row], got, plain)
-        if row in broken:
+        _require_agreement(target, edges[row], got, plain)
+        if not bounds[row]:
             target.context.absorb()
             return _undefined(plain, got, found.gradient[row], target.space)
     return Diagnostics()
@@ -174,8 +198,18 @@ def _out_of_range(site: Site) -> Iterator[str]:
                 )
 
 
-def _review_resolution(space: Space, sample: Tensor) -> Diagnostics:
-    """Whether floating point can tell each latent's values apart."""
+def _review_resolution(target: Target, sample: Tensor, _: Tensor) -> Diagnostics:
+    """Whether floating point can hold the density, and tell each latent's values apart."""
+    space, rounding = target.space, target.rounding(sample[:8]) if target.size <= 5000 else sample.new_zeros(1)
+    if rounding.median() > _ROUGH:
+        runs = [_plain(target, jittered(sample[rounding.argmax()], times)).sites for times in range(5)]
+        sums = {each[0]["name"]: torch.stack([log_prob(site).sum() for site in each]) for each in zip(*runs, strict=False)}
+        return check(
+            False,
+            "precision",
+            f"The log density of {max(sums, key=lambda name: sums[name].std().item())!r} is lost in rounding, by "
+            f"{rounding.median():.2g} nats, as huge terms in it cancel. Rescale its data, or bound its parameters.",
+        )
     blurred = (sample.std(0) > 0) & (sample.std(0) < 100 * torch.finfo(torch.float64).eps * sample.mean(0).abs())
     for name, latent in space.latents.items():
         part = sample[:, space.spans[name]]

@@ -71,6 +71,10 @@ def _search(target: Target, thorough: bool, iterations: int) -> list[Frame]:
     count = (max(128, 1024 // max(target.size, 4) // 8 * 8) if thorough else 16) if is_tiny(target) else 8
     starts = target.starts(count, from_priors=target.size <= DENSE_UP_TO).position
     positions, values, scales, converged = maximise(target, starts, iterations, tolerance=1e-3 * target.size**0.5)
+    # An optimiser is drawn to where rounding makes up heights, as at a concentration of 1e300.
+    unsound = (target.rounding(positions) > 1) | (values.abs() > 1e15)
+    if not unsound.all():
+        values, converged = torch.where(unsound, -torch.inf, values), converged & ~unsound
     order = values.nan_to_num(-torch.inf).argsort(descending=True)
     peaks = _peaks(slope, positions[order], values[order], converged[order])
     found = target(positions[order])

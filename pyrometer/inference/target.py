@@ -82,6 +82,10 @@ def kept_sites(space: Space) -> tuple[list[str], Diagnostics]:
     return [name for name, size in sizes.items() if size <= _LARGEST_DETERMINISTIC], Diagnostics(notes=tuple(notes))
 
 
+def jittered(position: Tensor, times: int) -> Tensor:
+    return position * (1 + 3e-14 * times)
+
+
 def in_blocks(fn: Batched, flat: Tensor, size: int = 0) -> dict[str, Tensor]:
     """`fn` on each row of `flat`, a few hundred at a time; fewer if rows, or results of this `size`, are long."""
     block = max(8, min(512, 4_000_000 // max(flat.shape[1], size, 1) // 8 * 8))
@@ -166,6 +170,11 @@ class Target:
     def probed(self, positions: Tensor) -> Bundle:
         """Evaluations at any number of points, which belong to no chain."""
         return self(positions)
+
+    def rounding(self, positions: Tensor) -> Tensor:
+        """How much the log density varies over each position's last few digits, as where huge terms cancel."""
+        levels = torch.stack([self.probed(jittered(positions, times)).log_density for times in range(5)])
+        return (levels.amax(0) - levels.amin(0)).nan_to_num(torch.inf)
 
     def traced(self, position: Tensor, space: Space | None = None) -> tuple[Any, Placed]:
         """One run of the model in plain Pyro, and what placed its latents."""

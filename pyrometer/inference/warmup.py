@@ -93,6 +93,8 @@ class Warmup:
         level = log_density[half:].mean(0)
         # A chain this far below the best is in a place that holds no mass, whatever its volume.
         keeping_up = level >= level.max() - 25 - 2 * size
+        if not keeping_up.all() and (sound := self.target.rounding(self.state.position) < 1).any():
+            keeping_up = sound & (level >= level[sound].max() - 25 - 2 * size)  # rounding can make up any height
         noise = sqrt(size / 2) + 1
         climbing = (level - log_density[:half].mean(0))[keeping_up].mean() > noise
         recent = states[half:] if climbing else states
