@@ -202,8 +202,10 @@ def _review_resolution(target: Target, sample: Tensor, _: Tensor) -> Diagnostics
     """Whether floating point can hold the density, and tell each latent's values apart."""
     space, rounding = target.space, target.rounding(sample[:8]) if target.size <= 5000 else sample.new_zeros(1)
     if rounding.median() > _ROUGH:
-        runs = [_plain(target, jittered(sample[rounding.argmax()], times)).sites for times in range(5)]
-        sums = {each[0]["name"]: torch.stack([log_prob(site).sum() for site in each]) for each in zip(*runs, strict=False)}
+        runs = [_plain(target, each).sites for each in jittered(sample[rounding.argmax()])[:8]]
+        sums = {
+            each[0]["name"]: torch.stack([log_prob(site).sum() for site in each]) for each in zip(*runs, strict=False)
+        }
         return check(
             False,
             "precision",

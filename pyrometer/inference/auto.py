@@ -47,7 +47,7 @@ class Auto:
                 # NUTS would stay in the modes where it starts, and might not show it.
                 ladder = [SVI("mixture", tolerance=0.08), *ladder[-1:]]
             if method.name == "nuts" and tried[-1].diagnostics.codes & {"discontinuous", "step_collapsed"}:
-                ladder = [Metropolis()]
+                ladder = [Metropolis(jumps=True)]
             if tried[-1].diagnostics.codes & _FINAL:
                 break
         if not tried:

@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 
 from pyrometer.inference.engine import Bundle
+from pyrometer.inference.sampler import Chains, Record
 from pyrometer.inference.target import Target
 
+JOINS = 2  # the second time, from draws that have already moved between modes
 _DENSE_UP_TO, _JOINED_UP_TO = 30, 100  # latents
 
 
@@ -21,7 +23,11 @@ class Jumps:
         self.target, groups = target, list[Tensor]()
         for chain in positions[:, positions.shape[1] // 2 :]:
             home = next((n for n, group in enumerate(groups) if _overlap(group, chain)), None)
-            groups = [*groups, chain] if home is None else [*groups[:home], torch.cat([groups[home], chain]), *groups[home + 1 :]]
+            groups = (
+                [*groups, chain]
+                if home is None
+                else [*groups[:home], torch.cat([groups[home], chain]), *groups[home + 1 :]]
+            )
         self.modes = len(groups)
         self.locs, self.factors = (torch.stack(each) for each in zip(*map(_gaussian, groups), strict=True))
         self.inverses = torch.linalg.inv_ex(self.factors).inverse
@@ -46,12 +52,24 @@ class Jumps:
         return Bundle(point, torch.where(moves, offered.head(point).flat, state.head(point).flat))
 
 
-def joining(target: Target, positions: Tensor) -> Jumps | None:
-    """None unless there are a few modes. If nearly every chain has its own, there are surely others."""
-    if target.size > _JOINED_UP_TO or len(target.conditions) > 1:
-        return None
-    jumps = Jumps(target, positions)
-    return jumps if 1 < jumps.modes <= len(positions) * 5 / 8 else None
+class Joinable(Chains):
+    """Chains that make their `jump` before each transition, once they have been joined."""
+
+    target: Target
+    jumps: Jumps | None = None
+    joins = 0  # how many more times they may be
+
+    def jump(self, state: Bundle) -> Bundle:
+        return self.jumps(state) if self.jumps else state
+
+    def join(self, kept: Record) -> bool:
+        """Only across a few modes. If nearly every chain has its own, there are surely others."""
+        if self.joins < 1 or self.target.size > _JOINED_UP_TO:
+            return False
+        self.joins, jumps = self.joins - 1, Jumps(self.target, kept["position"])
+        few = 1 < jumps.modes <= len(kept["position"]) * 5 / 8
+        self.jumps = jumps if few else self.jumps
+        return few
 
 
 def _gaussian(draws: Tensor) -> tuple[Tensor, Tensor]:

@@ -85,6 +85,12 @@ def fisher_scale(positions: Tensor, gradients: Tensor, otherwise: Tensor) -> Ten
     return torch.where(scale.isfinite() & (scale > 0), scale, otherwise)
 
 
+def as_if_gaussian(positions: Tensor) -> Tensor:
+    """The gradients of the Gaussian that fits these centred draws. A metric fitted to them is their covariance."""
+    sd = positions.square().mean(0).sqrt().clamp(min=1e-300)
+    return -len(positions) * torch.linalg.pinv(positions / sd, rtol=1e-6).T / sd
+
+
 def _stretches(positions: Tensor, gradients: Tensor) -> tuple[Tensor, Tensor]:
     """Orthonormal directions, and by how much to stretch each."""
     count, size = positions.shape

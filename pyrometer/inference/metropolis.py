@@ -14,12 +14,14 @@ from pyrometer.guides.arithmetic import Arithmetic
 from pyrometer.guides.space import placing
 from pyrometer.inference.audit import audit
 from pyrometer.inference.engine import Batched, Bundle, Fixed, Routine
+from pyrometer.inference.jumps import JOINS, Joinable
 from pyrometer.inference.method import Context
 from pyrometer.inference.metric import Metric, diagonal
 from pyrometer.inference.nuts import BUDGET, CALL_WORK
 from pyrometer.inference.posterior import Sites
 from pyrometer.inference.problem import Problem
 from pyrometer.inference.sampler import Chains, Plan, Record, Sampler
+from pyrometer.inference.stalls import review_continuity
 from pyrometer.inference.target import Point, Target, space_of
 from pyrometer.inference.warmup import Warmup
 
@@ -88,11 +90,13 @@ class Metropolis(Sampler):
     step: a fixed sd for the walk, with no adaptation.
     proposal: your own q. It takes the continuous sites' values and returns a distribution for each, both in the
         model's own space. It need not be symmetric.
+    jumps: as for `NUTS`.
     """
 
     name: ClassVar[str] = "metropolis"
     step: float | None = None
     proposal: Proposal | None = None
+    jumps: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -107,7 +111,9 @@ class Metropolis(Sampler):
         size, state = target.size, target.spread_chains(self.chains)
         walk = _Hastings(target, self.proposal) if self.proposal else Walk(target)
         chains = WalkChains(target, walk, state, acceptance=best_acceptance(size), pace=walk_pace(size))
+        chains.joins = JOINS * self.jumps
         if adapting:
+            chains.smooth = review_continuity(target, state.position).ok
             chains.adapt(self.warmup)
             return chains
         ones = torch.ones_like(state.position)
@@ -155,8 +161,10 @@ class _Hastings:
         return self.decide(old, self.target(proposed.value).head(self.target.point), proposed.correction)
 
 
-class WalkChains(Chains):
+class WalkChains(Joinable):
     """Chains that make one proposal a step. `pace` of their steps go about as far as one of NUTS."""
+
+    smooth = gives_up = True
 
     def __init__(
         self, target: Target, walk: Callable[..., Bundle], state: Bundle, acceptance: float, pace: int
@@ -187,7 +195,7 @@ class WalkChains(Chains):
 
     def step(self) -> Record:
         self.steps += 1
-        self.state = self.walk(self.state, *self.settings)
+        self.state = self.walk(self.state if self.steps % self.pace else self.jump(self.state), *self.settings)
         return {name: self.state.copy(name) for name in ("position", "log_density", "acceptance")}
 
     def sites(self, kept: Record) -> Sites:

@@ -3,7 +3,7 @@
 from collections import deque
 from dataclasses import dataclass
 from math import ceil, log2
-from typing import ClassVar, cast
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from pyrometer.diagnostics.hamiltonian import MOST_DIVERGENT, review_energy
 from pyrometer.errors import InputError
 from pyrometer.inference.audit import audit
 from pyrometer.inference.engine import Bundle
-from pyrometer.inference.jumps import Jumps, joining
+from pyrometer.inference.jumps import JOINS, Joinable
 from pyrometer.inference.method import Context
 from pyrometer.inference.metric import DENSE_UP_TO, Metric
 from pyrometer.inference.posterior import Sites
@@ -36,7 +36,6 @@ _LATENT_WORK = 200  # and what its metric and its tree cost, for each latent
 _MANY, _SUPERCHAINS = 64, 8  # from this many chains up, they start in groups and are judged by nested R-hat
 _CRAWLING, _COLLAPSED = 0.02, 1e-5  # step sizes, where the metric has made the posterior's sds about 1
 _STALLED_DEPTH = 4
-_JOINS = 2
 _ACCEPTANCES = (0.8, 0.93, 0.99)
 _STATISTICS = Tree._fields[Tree._fields.index("log_density") : Tree._fields.index("stopped") + 1]
 
@@ -80,9 +79,9 @@ class NUTS(Sampler):
         return NutsChains(self, target, state)
 
 
-class NutsChains(Chains):
+class NutsChains(Joinable):
     pace = 1
-    gives_up = True
+    smooth = gives_up = True
 
     def __init__(
         self,
@@ -104,7 +103,7 @@ class NutsChains(Chains):
         self.transition = Transition(target)
         self.lengths: list[Tensor] = []
         self.latest: deque[Bundle] = deque(maxlen=25 if target.size <= DENSE_UP_TO else 0)
-        self.stall, self.jumps, self.joins = Diagnostics(), cast(Jumps | None, None), _JOINS * method.jumps
+        self.stall, self.joins = Diagnostics(), JOINS * method.jumps
         self.warm = Warmup(target, self, state, metric)
         self.warm.run(method.warmup)
         if self.stall.ok and self.latest and torch.cat([tree.diverged for tree in self.latest]).double().mean() > 0.05:
@@ -159,8 +158,7 @@ class NutsChains(Chains):
         return not self.stall.ok or self.transition.gradients * self.count * step > share * self.budget
 
     def step(self) -> Record:
-        start = self.jumps(self.state) if self.jumps else self.state
-        self.state = self.transition(start, *self.settings, self.depth)
+        self.state = self.transition(self.jump(self.state), *self.settings, self.depth)
         if self.depth < self.method.max_depth and self.stall.ok and len(self.trial) < _TRIAL:
             self.trial.append(self.state.position.clone())
             if len(self.trial) == _TRIAL and _memory(torch.stack(self.trial, 1)) > _SLUGGISH:
@@ -169,12 +167,6 @@ class NutsChains(Chains):
 
     def sites(self, kept: Record) -> Sites:
         return self.target.sites(kept["position"])
-
-    def join(self, kept: Record) -> bool:
-        self.joins -= 1
-        jumps = joining(self.target, kept["position"]) if self.joins >= 0 else None
-        self.jumps = jumps or self.jumps
-        return jumps is not None
 
     def retuned(self, kept: Record) -> bool:
         if _statistics(kept)["diverged"].mean() <= MOST_DIVERGENT or not self.cautious or self.exhausted(0.3):

@@ -16,6 +16,7 @@ from pyrometer.inference.target import Target
 Slope = Callable[[Tensor], tuple[Tensor, Tensor]]
 _NECK = 1e-5
 _SHARPNESS = 10
+_REMOTE = 20.0  # a coordinate whose exp is large enough for that
 _SEAM = 15.0  # its sigmoid is an interval's end, to seven digits
 _MOST_MODES = 8
 _MINOR = 7.0  # a mode this many nats below the heaviest holds under a thousandth of the mass
@@ -72,7 +73,8 @@ def _search(target: Target, thorough: bool, iterations: int) -> list[Frame]:
     starts = target.starts(count, from_priors=target.size <= DENSE_UP_TO).position
     positions, values, scales, converged = maximise(target, starts, iterations, tolerance=1e-3 * target.size**0.5)
     # An optimiser is drawn to where rounding makes up heights, as at a concentration of 1e300.
-    unsound = (target.rounding(positions) > 1) | (values.abs() > 1e15)
+    unsound = positions.abs().amax(1) > _REMOTE
+    unsound &= target.rounding(positions) > 1 if unsound.any() else unsound
     if not unsound.all():
         values, converged = torch.where(unsound, -torch.inf, values), converged & ~unsound
     order = values.nan_to_num(-torch.inf).argsort(descending=True)

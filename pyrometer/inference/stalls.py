@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from pyrometer.diagnostics.findings import Diagnostics, check
+from pyrometer.inference.engine import Bundle
 from pyrometer.inference.target import Target
 
 _MOST_RAYS = 64
@@ -37,27 +38,25 @@ def review_propriety(target: Target, positions: Tensor, gradients: Tensor) -> Di
 def review_continuity(target: Target, positions: Tensor) -> Diagnostics:
     """Whether the density jumps between draws: what its gradient cannot explain stays as the gap is halved."""
     pairs = torch.linspace(0, len(positions) - 1, 32, device=positions.device).long()
-    low, high = positions[pairs], positions[pairs.roll(11)]
-
-    def unexplained(start: Tensor, end: Tensor) -> Tensor:
-        first, last = target.probed(start), target.probed(end)
-        expected = ((end - start) * (first.gradient + last.gradient)).sum(1) / 2
-        return (last.log_density - first.log_density - expected).abs().nan_to_num(0, 0)
-
+    low, high = (target.probed(positions[rows]) for rows in (pairs, pairs.roll(11)))
     for _ in range(_HALVINGS):
-        middle = (low + high) / 2
-        lower = (unexplained(low, middle) > unexplained(middle, high))[:, None]
-        low, high = torch.where(lower, low, middle), torch.where(lower, middle, high)
-    jumps = unexplained(low, high)
+        middle = target.probed((low.position + high.position) / 2)
+        lower = _unexplained(low, middle) > _unexplained(middle, high)
+        low, high = (Bundle(low.layout, torch.where(lower, a.flat, b.flat)) for a, b in ((low, middle), (middle, high)))
+    jumps, names = _unexplained(low, high), []
     worst = int(jumps.argmax())
-    names = []
     for name, span in target.space.spans.items() if jumps[worst] > _JUMP else ():
-        moved = low.clone()
-        moved[:, span] = high[:, span]
-        names += [name] if (unexplained(low, moved) > _JUMP).any() else []
+        moved = low.position.clone()
+        moved[:, span] = high.position[:, span]
+        names += [name] if (_unexplained(low, target.probed(moved)) > _JUMP).any() else []
     return check(
         not jumps[worst] > _JUMP,
         "discontinuous",
-        f"The density jumps, by {jumps[worst]:.2g} nats, as {', '.join(names[:5]) or 'the latents'} change, which a "
+        f"The density jumps, by {jumps[worst]:.2g} nats, along {', '.join(names[:5]) or 'the latents'}, which a "
         "gradient cannot follow. Use metropolis; or make the threshold a Categorical site, or smooth it by a sigmoid.",
     )
+
+
+def _unexplained(start: Bundle, end: Bundle) -> Tensor:
+    expected = ((end.position - start.position) * (start.gradient + end.gradient)).sum(1) / 2
+    return (end.log_density - start.log_density - expected).abs().nan_to_num(0, 0)

@@ -82,8 +82,11 @@ def kept_sites(space: Space) -> tuple[list[str], Diagnostics]:
     return [name for name, size in sizes.items() if size <= _LARGEST_DETERMINISTIC], Diagnostics(notes=tuple(notes))
 
 
-def jittered(position: Tensor, times: int) -> Tensor:
-    return position * (1 + 3e-14 * times)
+def jittered(positions: Tensor) -> Tensor:
+    """Copies that differ in their last few digits. Rounding takes few values, so it takes many to be sure of two."""
+    count = 24 if positions.shape[-1] <= 100 else 4
+    waves = torch.arange(count * positions.shape[-1], dtype=positions.dtype, device=positions.device).square().sin()
+    return positions * (1 + 1e-13 * waves.reshape(count, *[1] * (positions.ndim - 1), -1))
 
 
 def in_blocks(fn: Batched, flat: Tensor, size: int = 0) -> dict[str, Tensor]:
@@ -173,7 +176,7 @@ class Target:
 
     def rounding(self, positions: Tensor) -> Tensor:
         """How much the log density varies over each position's last few digits, as where huge terms cancel."""
-        levels = torch.stack([self.probed(jittered(positions, times)).log_density for times in range(5)])
+        levels = self.probed(jittered(positions).flatten(0, 1)).log_density.reshape(-1, len(positions))
         return (levels.amax(0) - levels.amin(0)).nan_to_num(torch.inf)
 
     def traced(self, position: Tensor, space: Space | None = None) -> tuple[Any, Placed]:

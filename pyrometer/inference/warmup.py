@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from pyrometer.inference.engine import Bundle
-from pyrometer.inference.metric import Metric, diagonal, fisher_scale
+from pyrometer.inference.metric import Metric, as_if_gaussian, diagonal, fisher_scale
 from pyrometer.inference.target import Target
 
 _FIRST_WINDOWS = (5, 5, 5, 10, 10, 15, 20)
@@ -20,6 +20,7 @@ class Kernel(Protocol):
     """A Markov kernel with a step size and a metric."""
 
     acceptance: float  # the rate to aim for
+    smooth: bool  # whether the density's gradient tells of its shape, which it does not where that jumps
     pace: int  # how many of its iterations go as far as one of NUTS
 
     def move(self, state: Bundle, step_size: Bundle, metric: Bundle, haste: int) -> tuple[Bundle, Tensor]:
@@ -115,6 +116,7 @@ class Warmup:
         """Refit the metric to (draw, chain, size) values. Returns how far it moved, as a ratio."""
         # Each chain about its own mean: chains in different modes say nothing of the shape of either.
         positions, gradients = ((values - values.mean(0)).flatten(0, 1) for values in (positions, gradients))
+        gradients = gradients if self.kernel.smooth else as_if_gaussian(positions)
         self.scale = fisher_scale(positions, gradients, self.scale)
         old, self.metric = (
             self.metric,

@@ -25,6 +25,7 @@ from pyrometer.guides.influence import Influence
 from pyrometer.guides.joint import as_numbers, is_deterministic, is_reparameterised
 from pyrometer.guides.placed import comes_and_goes
 from pyrometer.guides.plates import rows
+from pyrometer.guides.space import Space
 from pyrometer.guides.supports import bounds, inside, misstates_support, unwrapped
 from pyrometer.guides.tails import least_probability
 from pyrometer.inference.problem import Problem
@@ -50,6 +51,7 @@ class Terms:
     index: for each sample site, the positions of its terms, in the shape of its log probability.
     counts: those of `rest` that take any whole number from 0.
     bounded: those of `rest` whose bounds depend on a discrete or skipped site.
+    padded: those of `rest` whose masked-out elements keep their prior, as in `Space`.
     parents: the discrete or skipped sites that its terms are computed from.
     maybe: those whose values had reached Python by then, and so may have steered it.
     """
@@ -62,6 +64,7 @@ class Terms:
             self._survey(skip, double)
         except RuntimeError:  # float64 data beside float32 constants, which a matrix product refuses
             self._survey(skip, False)
+        self.padded = Space(problem.model, *problem.args, **problem.kwargs).padded if self.masked else set()
         sizes = [np.full(site.variables.size, len(site.support)) for site in self.sites.values()]
         self.sizes = np.concatenate(sizes) if sizes else np.zeros(0, int)
 
@@ -71,6 +74,7 @@ class Terms:
         self.supports: dict[str, Any] = {}
         self.bounded: set[str] = set()
         self.counts: list[str] = []
+        self.masked = False
         self.index: dict[str, np.ndarray] = {}
         self.parents: dict[str, frozenset[str]] = {}
         self.maybe: dict[str, frozenset[str]] = {}
@@ -113,6 +117,7 @@ class Terms:
     def at(self, state: Tensor, rest: Values) -> Tensor:
         """Every term at one state, in float64."""
         sites = self.trace(state, rest)
+        sites |= {name: sites[name] | {"mask": None} for name in self.padded}
         terms = torch.cat([_log_prob(sites[name]).reshape(-1).double() for name in self.index])
         return terms.nan_to_num(-math.inf, math.inf, -math.inf)
 
@@ -181,6 +186,7 @@ class _Survey(Messenger):
         site["value"] = site["value"].clone()
         if name in self.skip or not family.has_enumerate_support:
             terms.rest[name], terms.supports[name] = site["value"], family.support
+            terms.masked |= site["mask"] is not None
             if family.support is constraints.nonnegative_integer:
                 terms.counts.append(name)
             self.influence.mark(site["value"], self.skip.union(terms.counts) & {name})

@@ -13,7 +13,12 @@ from pyrometer.inference.engine.tracer import Interceptor
 
 _PRODUCTS = ("mm", "mv", "bmm", "dot")
 _ELEMENTWISE = ("sigmoid", "tanh", "softplus", "log_sigmoid", "logit", "silu", "gelu", "elu")
-_SCALING = ("div", "xlogy", "special_xlog1py", *(f"{name}_backward" for name in _ELEMENTWISE))  # each is linear in its first argument
+_SCALING = (
+    "div",
+    "xlogy",
+    "special_xlog1py",
+    *(f"{name}_backward" for name in _ELEMENTWISE),
+)  # each is linear in its first argument
 
 
 class Absorbing(Interceptor):

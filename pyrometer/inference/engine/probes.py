@@ -1,7 +1,7 @@
 """Comparing a tier with the function itself, on a few chains."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -39,6 +39,12 @@ class Probes:
     def roughly(self, got: Tensor) -> bool:
         """Whether each element is close, relative to the largest in its field. Cancellation cannot upset this."""
         return self._within(got, TOLERANCE[self.dtype] * (1 + self._largest))
+
+    def but_for_cancellation(self, got: Tensor, program: Callable[[Sequence[Tensor], int], Tensor]) -> bool:
+        """`roughly`, allowing for how much `program`'s own results vary over the inputs' last few digits."""
+        moved = [replace(self, inputs=[each * (1 + 3e-14 * times) for each in self.inputs]) for times in range(1, 4)]
+        noise = torch.stack([(each.run(program) - self.wanted).abs() for each in moved]).nan_to_num(0, 0).amax(0)
+        return self._within(got, TOLERANCE[self.dtype] * (1 + self._largest) + 30 * noise)
 
     def to_rounding(self, got: Tensor) -> bool:
         """Whether no gap is much more than the rounding of its field's largest element."""

@@ -29,6 +29,7 @@ class Remainder(Target):
         self.held = {name: values[0] for name, values in given.items()}
         model = poutine.condition(terms.problem.model, self.held)
         space = space_of(Problem(model, *terms.problem.args, **terms.problem.kwargs), context)
+        space.padded = terms.padded  # or the two halves of a sweep would follow different densities
         # A position must keep its meaning when the other sites move, or else be worked out again.
         self.moving = bool(terms.bounded & space.latents.keys())
         for name, latent in space.latents.items():
