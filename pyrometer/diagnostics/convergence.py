@@ -10,6 +10,7 @@ import pandas as pd
 from arviz_stats.base import array_stats
 
 from pyrometer.diagnostics.findings import Diagnostics, check
+from pyrometer.diagnostics.spread import spread_noise
 
 R_HAT_LIMIT = 1.01
 FEWEST_DRAWS = 4  # ArviZ splits each chain in two, and needs two draws a half
@@ -63,7 +64,7 @@ def monte_carlo_error(draws: Mapping[str, np.ndarray]) -> pd.DataFrame:
 
 
 def suspects(draws: Mapping[str, np.ndarray], most: int, superchains: int = 0) -> pd.DataFrame:
-    """`mixing`; of more than `most` scalars, only for those likeliest to be the worst.
+    """`mixing` and `spread_noise`; of more than `most` scalars, only for those likeliest to be the worst.
 
     They are those whose level or spread differs most among half-chains, which R-hat measures, and among shorter
     stretches, which shows a small effective size with less noise. Values count by their place among a few quantiles,
@@ -71,7 +72,7 @@ def suspects(draws: Mapping[str, np.ndarray], most: int, superchains: int = 0) -
     """
     names, values = columns(draws)
     if len(names) <= most or values.shape[2] < 10 * FEWEST_DRAWS:
-        return mixing(draws, superchains)
+        return mixing(draws, superchains).assign(spread_noise=spread_noise(values))
     thinned = np.sort(values[..., :: 1 + values[0].size // 500].reshape(len(values), -1))
     scores = np.full(values.shape, -len(_CUTS) / 2, np.float32)
     for cut in _CUTS:
@@ -84,12 +85,14 @@ def suspects(draws: Mapping[str, np.ndarray], most: int, superchains: int = 0) -
         with np.errstate(divide="ignore", invalid="ignore"):
             unevenness = np.fmax(*(each.mean(2).var(1) / each.var(2).mean(1) for each in stretches))
         ranks.append(np.argsort(np.argsort(-np.nan_to_num(unevenness))))
-    return mixing({names[index]: values[index] for index in np.argsort(np.minimum(*ranks))[:most]}, superchains)
+    chosen = np.argsort(np.minimum(*ranks))[:most]
+    table = mixing({names[index]: values[index] for index in chosen}, superchains)
+    return table.assign(spread_noise=spread_noise(values[chosen]))
 
 
 def review_mixing(table: pd.DataFrame, ess: float, r_hat: float = R_HAT_LIMIT) -> Diagnostics:
     """Hold the worst scalar in a `mixing` table to the limits."""
-    table = table.dropna(how="all")
+    table = table.dropna(how="all", subset=["ess_bulk", "ess_tail", "r_hat"])
     if table.empty:
         return check(
             False, "mixing_unchecked", "Mixing could not be checked: the chains are too short, or never moved."
@@ -97,7 +100,7 @@ def review_mixing(table: pd.DataFrame, ess: float, r_hat: float = R_HAT_LIMIT) -
     r_hats, sizes = table.r_hat.fillna(np.inf), table[["ess_bulk", "ess_tail"]].fillna(0)
     least = sizes.min(axis=1)
     figures = {"r_hat": r_hats.max(), "ess_bulk": sizes.ess_bulk.min(), "ess_tail": sizes.ess_tail.min()}
-    return (
+    found = (
         Diagnostics(figures={name: float(value) for name, value in figures.items()})
         + check(
             r_hats.max() <= r_hat,
@@ -110,4 +113,12 @@ def review_mixing(table: pd.DataFrame, ess: float, r_hat: float = R_HAT_LIMIT) -
             "ess",
             f"{least.idxmin()} has only {least.min():.0f} effective draws, short of {ess:.0f}. Take more draws.",
         )
+    )
+    noise = table.get("spread_noise")
+    if noise is None or not found.ok:
+        return found
+    return found + check(
+        noise.max() <= 1,
+        "spread_unsettled",
+        f"The spread of {noise.idxmax()} is not pinned down, as a few stretches of draws decide it. Take more draws.",
     )

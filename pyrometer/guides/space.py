@@ -135,6 +135,10 @@ class Space:
         parts = [field(latent).expand(latent.shape).flatten() for latent in self.latents.values()]
         return torch.cat([torch.empty(0, dtype=torch.float64, device=self.device), *parts])
 
+    def where(self, test: Callable[[Latent], bool]) -> Tensor:
+        """Which coordinates are those of the latents that pass `test`."""
+        return self.flat(lambda latent: torch.tensor(test(latent), device=self.device)).bool()
+
     def part(self, flat: Tensor, name: str) -> Tensor:
         return flat[self.spans[name]].reshape(self.latents[name].shape).to(self.latents[name].dtype)
 

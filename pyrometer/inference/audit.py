@@ -19,7 +19,7 @@ from pyrometer.guides.space import Space
 from pyrometer.guides.supports import unwrapped
 from pyrometer.inference.method import Refit
 from pyrometer.inference.stalls import review_propriety
-from pyrometer.inference.target import Target, jittered
+from pyrometer.inference.target import Target
 
 _SAME = 0.01  # nats; a gap this small moves no mean by more than as many sds
 _MOST_POINTS, _MOST_EDGES = 24, 6  # runs of plain Pyro
@@ -202,7 +202,7 @@ def _review_resolution(target: Target, sample: Tensor, _: Tensor) -> Diagnostics
     """Whether floating point can hold the density, and tell each latent's values apart."""
     space, rounding = target.space, target.rounding(sample[:8]) if target.size <= 5000 else sample.new_zeros(1)
     if rounding.median() > _ROUGH:
-        runs = [_plain(target, each).sites for each in jittered(sample[rounding.argmax()])[:8]]
+        runs = [_plain(target, each).sites for each in target.jittered(sample[rounding.argmax(), None])[:8, 0]]
         sums = {
             each[0]["name"]: torch.stack([log_prob(site).sum() for site in each]) for each in zip(*runs, strict=False)
         }

@@ -41,7 +41,7 @@ def _beyond(target: Target, frame: Frame, frames: Sequence[Frame]) -> float:
         if other is not frame:
             height = height * (other.inverse()(points).norm(dim=-1) > 4 + target.size**0.5)
     # A latent that is bounded on one side is the exp of its coordinate, which stretches its upper tail.
-    one_sided = space.flat(lambda each: torch.tensor(not each.unbounded and each.interval is None).to(radii))[axes] > 0
+    one_sided = space.where(lambda latent: not latent.unbounded and latent.interval is None)[axes]
     distance = torch.where(one_sided, (steps * sd).clamp(max=100).expm1() / sd, steps)
     excess = (height - (-(steps**2) / 2).exp()).clamp(min=0) * distance**2 / (2 * pi) ** 0.5
     return torch.trapezoid(excess, radii, dim=1).sum(0).max().item()

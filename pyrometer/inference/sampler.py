@@ -164,8 +164,8 @@ class Sampler(ABC):
 
     def _growth(self, mixed: Diagnostics, ess: float) -> float:
         """How much longer the run should be: ESS grows with its length, and R-hat - 1 falls with it."""
-        if not mixed.figures:
-            return 4
+        if not mixed.figures or "spread_unsettled" in mixed.codes:
+            return 2.5
         least = max(min(mixed.figures["ess_bulk"], mixed.figures["ess_tail"]), 1)
         short = max(ess / least, (mixed.figures["r_hat"] - 1) / max(self.r_hat - 1, 1e-9))
         return float(np.clip(1.2 * short, 1.4, 4))

@@ -16,8 +16,8 @@ _HALVINGS = 40
 def review_propriety(target: Target, positions: Tensor, gradients: Tensor) -> Diagnostics:
     """Whether the posterior falls away along the latents that have flat priors. Both are shaped (draw, size)."""
     space = target.space
-    flat = space.flat(lambda latent: torch.tensor(latent.flat, device=space.device)).bool()
-    unbounded = space.flat(lambda latent: torch.tensor(latent.unbounded, device=space.device)).bool()
+    flat = space.where(lambda latent: latent.flat)
+    unbounded = space.where(lambda latent: latent.unbounded)
     start, sd = positions[-1], positions.std(0)
     loose = flat & (sd * gradients.abs().median(0).values > _RIDGE)
     far = torch.where(unbounded, 1e6 * (sd + start.abs()), 50)

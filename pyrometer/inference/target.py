@@ -82,13 +82,6 @@ def kept_sites(space: Space) -> tuple[list[str], Diagnostics]:
     return [name for name, size in sizes.items() if size <= _LARGEST_DETERMINISTIC], Diagnostics(notes=tuple(notes))
 
 
-def jittered(positions: Tensor) -> Tensor:
-    """Copies that differ in their last few digits. Rounding takes few values, so it takes many to be sure of two."""
-    count = 24 if positions.shape[-1] <= 100 else 4
-    waves = torch.arange(count * positions.shape[-1], dtype=positions.dtype, device=positions.device).square().sin()
-    return positions * (1 + 1e-13 * waves.reshape(count, *[1] * (positions.ndim - 1), -1))
-
-
 def in_blocks(fn: Batched, flat: Tensor, size: int = 0) -> dict[str, Tensor]:
     """`fn` on each row of `flat`, a few hundred at a time; fewer if rows, or results of this `size`, are long."""
     block = max(8, min(512, 4_000_000 // max(flat.shape[1], size, 1) // 8 * 8))
@@ -113,7 +106,7 @@ class Target:
         space.require_enumerable(instead="gibbs")
         self.space, self.size, self.context, self.batches = space, space.size, context, batches
         space.settle_hierarchy()
-        hierarchical = space.flat(lambda latent: torch.tensor(latent.hierarchical, device=space.device))
+        hierarchical = space.where(lambda latent: latent.hierarchical).double()
         self.hierarchical = hierarchical.nonzero()[:, 0][: None if recentre else 0]
         self.centring = Bundle.shared(torch.ones_like(hierarchical))
         self.evaluate = Batched(self._evaluate, context.engine)
@@ -174,10 +167,19 @@ class Target:
         """Evaluations at any number of points, which belong to no chain."""
         return self(positions)
 
+    def jittered(self, positions: Tensor) -> Tensor:
+        """Copies that differ by next to nothing. Rounding takes few values, so it takes many to be sure of two."""
+        count, unbounded = 16 if self.size <= 100 else 4, self.space.where(lambda latent: latent.unbounded)
+        waves = torch.arange(count * self.size, dtype=positions.dtype, device=positions.device).square().sin()
+        return positions + waves.reshape(count, 1, -1) * torch.where(unbounded, 1e-13 * positions, 1e-6)
+
     def rounding(self, positions: Tensor) -> Tensor:
-        """How much the log density varies over each position's last few digits, as where huge terms cancel."""
-        levels = self.probed(jittered(positions).flatten(0, 1)).log_density.reshape(-1, len(positions))
-        return (levels.amax(0) - levels.amin(0)).nan_to_num(torch.inf)
+        """How much the log density varies there beyond what its gradient says, as where huge terms cancel."""
+        copies = self.jittered(positions)
+        found = self.probed(copies.flatten(0, 1))
+        slope = found.gradient[: len(positions)].nan_to_num(0, 0, 0)
+        levels = found.log_density.reshape(len(copies), -1) - ((copies - positions) * slope).sum(2)
+        return (levels.amax(0) - levels.amin(0) + 1e-15 * levels[0].abs()).nan_to_num(torch.inf)
 
     def traced(self, position: Tensor, space: Space | None = None) -> tuple[Any, Placed]:
         """One run of the model in plain Pyro, and what placed its latents."""
@@ -198,7 +200,7 @@ class Target:
         unbounded sites, so that a distant mode has a chance to show itself. With `from_priors`, a quarter are
         drawn from the priors instead, which know the latents' units.
         """
-        unbounded = self.space.flat(lambda latent: torch.tensor(latent.unbounded, device=self.space.device))
+        unbounded = self.space.where(lambda latent: latent.unbounded).double()
         far = unbounded.new_tensor(_REACH if self.size <= 50 else [1]).repeat(chains)[:chains, None]
         width = 2 * far**unbounded
         centre = self.space.flat(lambda latent: latent.centre)
