@@ -4,6 +4,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
 from traceback import walk_tb
 from typing import Literal, Protocol
 from weakref import WeakKeyDictionary
@@ -20,11 +21,21 @@ from pyrometer.errors import InputError, Unsupported
 from pyrometer.inference.posterior import Posterior, Sites
 from pyrometer.inference.problem import Problem
 from pyrometer.inference.symmetry import find_symmetries
+from pyrometer.inference.turns import give_way, turn
 
 Engine = Literal["auto", "traced", "plain", "pyro"]
 BAR_DELAY = 0.3  # seconds; work that is over sooner shows no bar
-_LIBRARIES = {"torch", "pyro", "zuko", "numpy", "scipy", "pandas", "arviz_stats", "llvmlite", *sys.stdlib_module_names}
+_ARVIZ = {"arviz", "arviz_base", "arviz_stats", "xarray"}
+_LIBRARIES = {"torch", "pyro", "zuko", "numpy", "scipy", "pandas", "llvmlite", *_ARVIZ, *sys.stdlib_module_names}
 _symmetries: WeakKeyDictionary[Problem, tuple[Symmetry, ...]] = WeakKeyDictionary()
+
+
+class _Bar(tqdm):
+    """A method reports its progress between steps, which is also where other threads can safely go first."""
+
+    def update(self, n: float | None = 1) -> bool | None:
+        give_way()
+        return super().update(n)
 
 
 @dataclass(frozen=True)
@@ -50,12 +61,12 @@ class Context:
     def bar(self, label: str, total: int | None = None) -> tqdm:
         notebook = "ipykernel" in sys.modules  # whose output is no terminal, so that tqdm alone would hide the bar
         hidden = (False if notebook else None) if self.progress is None else not self.progress
-        return tqdm(desc=label, total=total, disable=hidden, leave=False, delay=BAR_DELAY)
+        return _Bar(desc=label, total=total, disable=hidden, leave=False, delay=BAR_DELAY)
 
     @contextmanager
     def isolated(self) -> Iterator[None]:
         """A seeded generator, an empty parameter store and no handlers, with the user's put back afterwards."""
-        with self._devices(), pyro.get_param_store().scope(), pyro.validation_enabled(False):
+        with turn(), self._devices(), pyro.get_param_store().scope(), pyro.validation_enabled(False):
             reseed(self.seed, self.device)
             # Ctrl-C inside a handler can leave Pyro's two stacks in disorder.
             stacks = (runtime._PYRO_STACK, runtime._DIM_ALLOCATOR._stack)
@@ -89,17 +100,21 @@ class Refit(Exception):
 
 
 @contextmanager
-def explained(method: "Method") -> Iterator[None]:
+def explained(method: "Method | str") -> Iterator[None]:
     """What goes wrong inside becomes a refusal, with its cause attached, unless the user's own code raised it."""
     try:
         yield
     except (InputError, Refit, MemoryError, Warning):
         raise
     except Exception as error:
-        packages = [frame.f_globals.get("__name__", "").partition(".")[0] for frame, _ in walk_tb(error.__traceback__)]
+        frames = [frame for frame, _ in walk_tb(error.__traceback__)]
+        if isinstance(method, str):  # these only pass on the model's own calls to torch
+            frames = list(takewhile(lambda frame: frame.f_code.co_name != "__torch_function__", frames))
+        packages = [frame.f_globals.get("__name__", "").partition(".")[0] for frame in frames]
         if [each for each in packages if each not in _LIBRARIES][-1] != "pyrometer":
             raise
-        raise Unsupported(f"{method.name} failed on this model. {type(error).__name__}: {error}") from error
+        name = method if isinstance(method, str) else method.name
+        raise Unsupported(f"{name} failed on this model. {type(error).__name__}: {error}") from error
 
 
 def reseed(seed: int, device: torch.device) -> None:
