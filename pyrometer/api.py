@@ -91,6 +91,8 @@ def compare(
     test: the share of rows to hold out, or a table of them, or None.
     seeds: run each method once with each of these. `seed` still decides the split.
     workers: how many processes to spread the runs over, or "ray" for a Ray cluster.
+
+    Ctrl-C ends it early, with the rows that have finished: see `interrupted` and `unrun`.
     """
     context, whole = _context(seed, device, engine, progress), _problem(problem)
     chosen = _labelled((whole.scenario or Scenario).compared if methods is None else methods)

@@ -66,6 +66,8 @@ def _compare(parser: _Parser, words: list[str]) -> None:
     test = args.test if os.path.exists(os.path.expanduser(args.test)) else _number(args.test)
     comparison = pmr.compare(problem, args.methods, test=test, workers=args.workers, **settings)
     print(comparison)
+    if comparison.interrupted:
+        raise KeyboardInterrupt
     if args.report:
         comparison.report(args.report)
     if not comparison.fits:
@@ -83,6 +85,8 @@ def _fit(parser: _Parser, words: list[str]) -> None:
     from pyrometer.report.text import fit_text
 
     print(fit_text(fit))
+    if "interrupted" in fit.diagnostics.codes:
+        raise KeyboardInterrupt
 
 
 def _predict(parser: _Parser, words: list[str]) -> None:

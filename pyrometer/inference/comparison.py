@@ -48,6 +48,14 @@ class Trial(NamedTuple):
     scores: pd.Series | None = None
     calibration: Diagnostics = Diagnostics()
     error: Exception | None = None
+    is_stopped: bool = False  # by Ctrl-C, before it had a fit
+
+    @property
+    def interrupted(self) -> bool:
+        return self.is_stopped or bool(self.fit and "interrupted" in self.fit.diagnostics.codes)
+
+
+STOPPED = Trial(is_stopped=True)
 
 
 def attempt(job: Job) -> Trial:
@@ -58,6 +66,8 @@ def attempt(job: Job) -> Trial:
         with job.context.isolated():
             scores, pit = scenario.score(fit.posterior, job.test), scenario.pit(fit.posterior, job.test)
         return Trial(fit, scores, Diagnostics() if pit is None else review_calibration(pit))
+    except KeyboardInterrupt:
+        return STOPPED
     except Exception as error:  # one method's failure is a row, and the others still run
         return Trial(error=error)
 
@@ -67,7 +77,8 @@ class Comparison:
     """`table` has a row for each method and one for the baseline, and `fits` each fit that finished.
 
     `reference` names the fit that the others are measured against, if a sampler passed its own checks, and
-    `agreements` holds those measures scalar by scalar. `test` is the held-out data.
+    `agreements` holds those measures scalar by scalar. `test` is the held-out data. `unrun` names the methods that
+    Ctrl-C left without a fit.
     """
 
     table: pd.DataFrame
@@ -76,6 +87,12 @@ class Comparison:
     test: Any
     reference: str | None
     agreements: dict[str, pd.DataFrame]
+    unrun: tuple[str, ...] = ()
+
+    @property
+    def interrupted(self) -> bool:
+        """Whether Ctrl-C stopped it."""
+        return bool(self.unrun) or any("interrupted" in fit.diagnostics.codes for fit in self.fits.values())
 
     @property
     def best(self) -> str | None:
@@ -125,9 +142,10 @@ def compared(kind: type[C], jobs: Mapping[str, Job], mapper: Callable[[Sequence[
     if len(errors) == len(trials) and not isinstance(errors[0], Unsupported):
         raise errors[0]  # the fault is the problem's, not a method's
     problem, _, context, test = next(iter(jobs.values()))
-    began = perf_counter()
-    with context.isolated():
-        baseline = problem.scenario.baseline(problem.data, test) if problem.scenario and test is not None else None
+    began, baseline = perf_counter(), None
+    if problem.scenario and test is not None and not any(trial.interrupted for trial in trials.values()):
+        with context.isolated():
+            baseline = problem.scenario.baseline(problem.data, test)
     baseline_seconds = perf_counter() - began
     fits = _on_equal_terms({name: trial.fit for name, trial in trials.items() if trial.fit}, problem, context)
     sound = [
@@ -137,6 +155,9 @@ def compared(kind: type[C], jobs: Mapping[str, Job], mapper: Callable[[Sequence[
     agreements = _agreements(problem, fits, reference)
     rows: dict[str, dict[str, Any]] = {}
     for name, trial in trials.items():
+        if trial.is_stopped:
+            rows[name] = {"ok": False, "verdict": "not run: Ctrl-C stopped the comparison."}
+            continue
         if name not in fits:
             cause = (
                 trial.error if isinstance(trial.error, InputError) else f"{type(trial.error).__name__}: {trial.error}"
@@ -150,7 +171,7 @@ def compared(kind: type[C], jobs: Mapping[str, Job], mapper: Callable[[Sequence[
         rows[baseline.name] = {"seconds": baseline_seconds, **baseline.scores, "ok": False, "verdict": verdict}
     table = pd.DataFrame(list(rows.values()), pd.Index(list(rows), name="method"))
     table = table.reindex(columns=[*FIGURES, *score_columns(table), "ok", "verdict"])
-    return kind(table, fits, problem, test, reference, agreements)
+    return kind(table, fits, problem, test, reference, agreements, tuple(n for n in trials if trials[n].is_stopped))
 
 
 def score_columns(table: pd.DataFrame) -> list[str]:

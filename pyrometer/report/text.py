@@ -38,12 +38,19 @@ def notes(comparison: Comparison) -> list[str]:
     return [note if len(names) == every else f"{', '.join(names)}: {note}" for note, names in about.items()]
 
 
+def standing(comparison: Comparison, name: str) -> str:
+    """A row's kind: best, ok, doubt, failed, unrun or baseline."""
+    if name in comparison.fits:
+        return "best" if name == comparison.best else "ok" if comparison.fits[name].diagnostics.ok else "doubt"
+    return "unrun" if name in comparison.unrun else "failed" if pd.isna(comparison.table.seconds[name]) else "baseline"
+
+
 def comparison_text(comparison: Comparison, width: int = 110) -> str:
     table = figures(comparison).assign(verdict=comparison.table.verdict.str.partition(":")[0])
     reasons = [
-        f"{name}: {why.partition(': ')[2]}"
-        for name, why in comparison.table.verdict.items()
-        if why.startswith(("do not trust", "failed"))
+        f"{name}: {comparison.table.verdict[name].partition(': ')[2]}"
+        for name in comparison.table.index
+        if standing(comparison, name) in ("doubt", "failed", "unrun")
     ]
     noted = [f"Note: {note}" for note in notes(comparison)]
     paragraphs = [textwrap.fill(each, width, subsequent_indent="  ") for each in (comparison.advice, *reasons, *noted)]

@@ -8,7 +8,7 @@ import pandas as pd
 from pyrometer.diagnostics.holdout import HIGHER_IS_BETTER
 from pyrometer.inference.comparison import Comparison, score_columns
 from pyrometer.report.colours import MUTED, colours_of
-from pyrometer.report.text import figures, notes
+from pyrometer.report.text import figures, notes, standing
 
 _MEANINGS = {
     "seconds": "Time to fit, without the checks",
@@ -69,9 +69,11 @@ def verdict_html(comparison: Comparison) -> str:
 
 
 def _judged(comparison: Comparison, name: str) -> tuple[str, str, tuple[str, ...]]:
-    status, _, why = comparison.table.verdict[name].partition(": ")
+    kind, why = standing(comparison, name), comparison.table.verdict[name].partition(": ")[2]
+    if kind == "unrun":
+        return "failed", "Not run", (why,)
     if name not in comparison.fits:
-        return (status, status.capitalize(), (why[:1].upper() + why[1:] + "." if status == "baseline" else why,))
+        return kind, kind.capitalize(), (why[:1].upper() + why[1:] + "." if kind == "baseline" else why,)
     problems = comparison.fits[name].diagnostics.problems
     if problems:
         return "doubt", "Do not trust", problems
