@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -10,12 +11,14 @@ import torch
 from torch import Tensor
 
 from pyrometer.data.records import stored
+from pyrometer.guides import GUIDES
 from pyrometer.guides.amortized import Amortized
 from pyrometer.guides.normal import Normal
 from pyrometer.inference.engine import Batched
 from pyrometer.inference.objective import Objective
 from pyrometer.inference.posterior import Draws, Posterior, Sites
 from pyrometer.inference.target import in_blocks, kept_sites
+from pyrometer.inference.turns import turn
 
 _DRAWS, _FEWEST_DRAWS = 4000, 100
 _MOST_VALUES = 10_000_000
@@ -56,6 +59,7 @@ class Approximation(Posterior):
             replace(context, seed=context.seed + stream).isolated(),
             pyro.get_param_store().scope(self.store),
             self.objective.borrowed(self.vector),
+            torch.inference_mode(False),
             torch.no_grad(),
         ):
             yield
@@ -77,7 +81,30 @@ class Approximation(Posterior):
         """One draw of every site."""
         return self.space.complete(self.space.resolve(self.guide.propose({})[0]).values, self.wanted)
 
+    def settle(self) -> Sites:
+        """One draw, after which no change to the model or its data can reach the others.
+
+        They are all made now if that runs the user's code.
+        """
+        latents = self.space.latents
+        runs_model = self.wanted or self.space.discrete or any(each.transform is None for each in latents.values())
+        is_ours = type(self.guide) in GUIDES.values()
+        if runs_model or not latents or not is_ours:
+            return self.draws()
+        for name, latent in latents.items():  # a support's bounds may be the user's tensors
+            latents[name] = replace(latent, transform=deepcopy(latent.transform))
+        with self.active():
+            return as_chain({name: value[None] for name, value in self.sites().items()})
+
     def draws(self) -> Sites:
+        if self._draws is not None:
+            return self._draws
+        with turn():
+            return self._drawn()
+
+    def _drawn(self) -> Sites:
+        if not (self.space.latents or self.space.discrete or self.wanted):
+            return {}
         if self._draws is None:
             drawn = self.sample(self.sites, self.count, stream=2, strict=True)
             large = self.count < _DRAWS and all(each.dtype == torch.float32 for each in self.space.latents.values())

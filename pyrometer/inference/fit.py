@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from html import escape
@@ -11,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 
 from pyrometer.data.files import PathLike
 from pyrometer.data.inputs import inputs_protected
@@ -18,17 +18,19 @@ from pyrometer.diagnostics.convergence import labels, mixing, monte_carlo_error
 from pyrometer.diagnostics.findings import Diagnostics
 from pyrometer.diagnostics.labels import relabelled
 from pyrometer.errors import InputError, Unsupported, unknown
-from pyrometer.inference.method import Context, Method
+from pyrometer.inference.identity import Settled
+from pyrometer.inference.inference_data import inference_data
+from pyrometer.inference.memory import Memory
+from pyrometer.inference.method import Context, Method, explained
 from pyrometer.inference.posterior import Draws, Posterior, Sites
-from pyrometer.inference.predictive import log_likelihood, predictive
+from pyrometer.inference.predictive import predictive
 from pyrometer.inference.problem import Problem
 from pyrometer.inference.sampler import Sampler
 from pyrometer.inference.saving import save_fit
 from pyrometer.inference.scenario import Scenario
+from pyrometer.inference.turns import long_turn, turn
 
-_STATISTICS = {"diverging": "diverging", "energy": "energy", "log_density": "lp", "steps": "n_steps"}
 _SUMMARY = ["mean", "sd", "q05", "q50", "q95"]
-_MOST_LOG_LIKELIHOODS = 100_000_000
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -52,6 +54,7 @@ class Fit:
     reason: str = ""
     params: Sites = field(default_factory=dict)
     model: Callable[..., Any] | None = None
+    memory: Memory = field(default_factory=Memory)
 
     @property
     def draws(self) -> Sites:
@@ -63,6 +66,7 @@ class Fit:
         """How many scalars each site has."""
         return pd.Series({name: values[0, 0].size for name, values in self.draws.items()}, dtype=int)
 
+    @np.errstate(invalid="ignore")  # a deterministic site may be infinite
     def summary(self, sites: Iterable[str] | None = None) -> pd.DataFrame:
         """Mean, sd and quantiles of every scalar; for samplers also ess_bulk, ess_tail and r_hat.
 
@@ -71,8 +75,10 @@ class Fit:
         names = list(self.draws if sites is None else [sites] if isinstance(sites, str) else sites)
         for name in set(names) - self.draws.keys():
             raise unknown("site", name, self.draws)
-        checked = relabelled(self.draws, getattr(self.posterior, "symmetries", ()))
-        posterior = self.posterior if checked is self.draws else Draws({**self.draws, **checked})
+        names = [name for name in dict.fromkeys(names) if self.draws[name].size]
+        draws = self.draws
+        checked = relabelled(draws, getattr(self.posterior, "symmetries", ()))
+        posterior = self.posterior if checked is draws else Draws({**self.draws, **checked})
         parts = [] if names else [pd.DataFrame(columns=_SUMMARY, dtype=float)]
         for name in names:
             values, (mean, sd) = self.draws[name], posterior.moments(name)
@@ -80,7 +86,7 @@ class Fit:
             table = np.column_stack([mean.ravel(), sd.ravel(), *np.quantile(flat, [0.05, 0.5, 0.95], axis=0)])
             parts.append(pd.DataFrame(table, labels(name, values.shape[2:]), _SUMMARY))
         summary = pd.concat(parts)
-        if not isinstance(self.method, Sampler):
+        if not isinstance(self.method, Sampler) or not names:
             return summary
         superchains = int(self.diagnostics.figures.get("superchains", 0))
         return summary.join(mixing({name: checked[name] for name in names if name in checked}, superchains))
@@ -102,9 +108,30 @@ class Fit:
         """
         if self.scenario:
             return self._by_row(self.scenario.predict, *args, **kwargs)
+        return self.predictive()(*args, **kwargs)
+
+    def predictive(
+        self, *, fresh: Iterable[str] = (), same: Iterable[str] = (), keep: Iterable[str] = ()
+    ) -> Callable[..., Sites]:
+        """`predict` for your own model, with what it would not guess settled.
+
+        fresh: plates, or sites with no plate, whose elements are all new. An observed site named here is drawn.
+        same: those whose elements are the fitted ones, in their order. Any beyond them are new.
+        keep: observed sites that are inputs, and keep the values given.
+        """
+        if self.scenario:
+            raise Unsupported("predictive is for a fit of your own model. For a scenario, use fit.predict(table).")
         if self.model is None:
             raise InputError("A saved fit holds no code. To predict, give it the model again: load(path, model=...).")
-        return predictive(Problem(self.model, *args, **kwargs), self.posterior, self.params, self.context)
+        model = self.memory.problem.model if self.memory.problem else self.model
+        settled = Settled(*((each,) if isinstance(each, str) else tuple(each) for each in (fresh, same, keep)))
+
+        def predict(*args: Any, **kwargs: Any) -> Sites:
+            problem = Problem(model, *args, **kwargs)
+            with turn(), torch.inference_mode(False), explained("predict"):
+                return predictive(problem, self.posterior, self.params, self.memory.roster, settled, self.context)
+
+        return predict
 
     def explain(self, table: Any, level: float = 0.9) -> pd.DataFrame:
         """Each term's share of each row's prediction, with an interval."""
@@ -113,23 +140,27 @@ class Fit:
     def _by_row(self, answer: Callable[..., pd.DataFrame], table: Any, level: float = 0.9) -> pd.DataFrame:
         if not 0 < level < 1:
             raise InputError(f"level must lie between 0 and 1, such as 0.9, not {level!r}.")
-        return answer(self.posterior, self._scenario("predict").read(table), level)
+        data = self._scenario("predict").read(table)
+        with turn():
+            return answer(self.posterior, data, level)
 
     def evaluate(self, table: Any) -> pd.Series:
         """The scenario's metrics on rows that have the target."""
         scenario = self._scenario("evaluate")
-        return scenario.score(self.posterior, scenario.read(table))
+        data = scenario.read(table)
+        with turn():
+            return scenario.score(self.posterior, data)
 
     def update(self, table: Any) -> Fit:
         """A new fit that has also seen these rows. This one is left as it was."""
         scenario = self._scenario("update")
-        with self.context.isolated():
+        with long_turn(), self.context.isolated():
             return scenario.update(self, scenario.read(table), self.context)
 
     def export(self, folder: PathLike, table: Any = None) -> list[Path]:
         """Write the scenario's results in its field's own format, such as MRC volumes. Returns the files."""
         scenario = self._scenario("export")
-        with inputs_protected():
+        with turn(), inputs_protected():
             return scenario.export(self.posterior, None if table is None else scenario.read(table), Path(folder))
 
     def _scenario(self, verb: str) -> Scenario:
@@ -147,23 +178,8 @@ class Fit:
         The log likelihood needs the training data, so give a loaded fit its `problem` again. Draws are
         thinned if it would pass a hundred million numbers.
         """
-        with warnings.catch_warnings(action="ignore", category=FutureWarning):  # 0.23 announces 1.x on import
-            import arviz
-
-        problem, groups = problem or self.problem, {"posterior": dict(self.draws)}
-        traces = self.diagnostics.traces
-        groups["sample_stats"] = {theirs: traces[own] for own, theirs in _STATISTICS.items() if own in traces}
-        if problem is not None:
-            first = {name: values[:1, :1] for name, values in self.draws.items()}
-            size = sum(each.size for each in log_likelihood(problem, first, self.params, self.context).values())
-            step = 1 + size * int(np.prod(next(iter(self.draws.values())).shape[:2])) // _MOST_LOG_LIKELIHOODS
-            groups = {group: {n: v[:, ::step] for n, v in values.items()} for group, values in groups.items()}
-            if size:
-                groups["log_likelihood"] = dict(log_likelihood(problem, groups["posterior"], self.params, self.context))
-        groups = {group: values for group, values in groups.items() if values}
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*(More chains|dimension to be longer)")  # as a GPU's run has
-            return arviz.from_dict(**groups) if arviz.__version__.startswith("0.") else arviz.from_dict(groups)
+        with turn(), explained("to_arviz"):
+            return inference_data(self, problem)
 
     @property
     def _title(self) -> str:

@@ -10,23 +10,33 @@ import torch
 
 from pyrometer.errors import InputError, Unsupported
 from pyrometer.inference.fit import Fit
+from pyrometer.inference.memory import Memory
 from pyrometer.inference.method import Context, Method, Outcome, Refit, explained
 from pyrometer.inference.problem import Problem
+from pyrometer.inference.ranks import as_first_rank
+from pyrometer.inference.turns import long_turn
 
 _MIXED_DEVICES = re.compile(r"same device|is on CPU|torch\.cuda\.\w+.*should be the same|device type tensor to numpy")
 
 
 def run(problem: Problem, method: Method, context: Context) -> Fit:
     """Fit `problem`, leaving the user's parameter store, seed and settings as they were."""
-    began = perf_counter()
-    scenario = problem.scenario
-    method = scenario.adapt(method) if scenario else method
+    with long_turn():
+        method = problem.scenario.adapt(method) if problem.scenario else method
+        with as_first_rank(problem, method, context) as shared:
+            return _fitted(problem, method, shared)
+
+
+def _fitted(problem: Problem, method: Method, context: Context) -> Fit:
+    began, scenario = perf_counter(), problem.scenario
     outcome, context = _attempt(problem, method, context)
     posterior, diagnostics = outcome.posterior, outcome.diagnostics
     if scenario:
         with torch.inference_mode(False), context.isolated():
             posterior = scenario.aligned(posterior)
             diagnostics += scenario.review(posterior)
+    with torch.inference_mode(False), explained(method):
+        memory = Memory() if scenario else Memory.of(problem, posterior, outcome.params, context)
     return Fit(
         posterior,
         diagnostics,
@@ -40,6 +50,7 @@ def run(problem: Problem, method: Method, context: Context) -> Fit:
         reason=outcome.reason,
         params=outcome.params,
         model=problem.model,
+        memory=memory,
     )
 
 

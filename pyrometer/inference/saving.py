@@ -8,6 +8,7 @@ from pyrometer.data.archive import read_archive, write_archive
 from pyrometer.data.files import PathLike
 from pyrometer.data.records import is_stored, stored
 from pyrometer.errors import InputError, Unsupported, unknown
+from pyrometer.inference.memory import Memory
 from pyrometer.inference.method import Context, Outcome
 from pyrometer.inference.problem import Problem
 
@@ -30,17 +31,19 @@ def save_fit(fit: Any, path: PathLike) -> None:
     if not is_stored(fit.method) or callable(getattr(fit.method, "guide", None)):
         tree["method"] = OwnMethod(fit.method.name)
     tree |= {"posterior": fit.posterior.storable(), "seed": fit.context.seed, "engine": fit.context.engine}
+    tree |= {"roster": fit.memory.roster, "absorbing": fit.context.absorbing}
     write_archive(path, "fit", tree, needs=fit.scenario.name if fit.scenario else None)
 
 
 def saved_fields(path: PathLike, import_scenario: Callable[[str], Any], code: dict[str, Any]) -> dict[str, Any]:
     """The fields of the `Fit` in a file. `code` gives a scenario's functions back to it, by option name."""
     tree = read_archive(path, "fit", import_scenario)
-    if not isinstance(tree, dict) or tree.keys() != {*_KEPT, "posterior", "seed", "engine"}:
+    if not isinstance(tree, dict) or tree.keys() - {"roster", "absorbing"} != {*_KEPT, "posterior", "seed", "engine"}:
         raise InputError(f"{path} is damaged: it does not hold all of a fit.")
     known = [field.name for field in fields(tree["scenario"]) if field.repr] if tree["scenario"] else []
     for name in code.keys() - set(known):
         raise unknown("option", name, ["model", *known])
     tree["scenario"] = replace(tree["scenario"], **code) if code else tree["scenario"]
-    tree["context"] = Context(seed=tree.pop("seed"), engine=tree.pop("engine"))
+    tree["context"] = Context(seed=tree.pop("seed"), engine=tree.pop("engine"), absorbing=tree.pop("absorbing", False))
+    tree["memory"] = Memory(tree.pop("roster", None))
     return tree

@@ -42,7 +42,7 @@ def train(method: SVI, objective: Objective, searched: bool) -> tuple[Tensor, Di
     most = method.steps or int(np.clip(affordable, 1000, _MOST_STEPS))
     _reseed(objective, 0, 0)
     fingerprint = objective(objective.initial, 0)[0] if method.checkpoint else 0.0  # of model, data, guide and seed
-    ascent = _resumed(method, fingerprint, objective) or _begun(method, objective, searched)
+    ascent = _resumed(method, fingerprint, objective) or _begun(method, objective, searched, ranks)
     climb = partial(climb_with_pyro, objective, ascent) if context.engine == "pyro" else None
     best, best_score, waited, finished = None, -np.inf, 0, True
     with context.bar(method.name) as bar:
@@ -111,7 +111,7 @@ def _score(method: SVI, objective: Objective, vector: Tensor) -> float | None:
         return method.monitor(objective.guide)
 
 
-def _begun(method: SVI, objective: Objective, searched: bool) -> Ascent:
+def _begun(method: SVI, objective: Objective, searched: bool, ranks: Ranks) -> Ascent:
     vector, unit = objective.initial, None
     if not any(np.isfinite(objective(vector, 0)[0]) for _ in range(20)):
         objective.context.absorb()
@@ -130,7 +130,8 @@ def _begun(method: SVI, objective: Objective, searched: bool) -> Ascent:
         if foreign and not guide.is_point:
             noise = torch.cat([objective.each(vector, 0)[1:] for _ in range(8)], 1).std(1)
             unit = (1 / noise).nan_to_num(1).clamp(max=1)
-    return Ascent.starting_at(vector, method.rate or (0.04 if searched else 0.1), unit)
+    rate = method.rate or (0.04 if searched else 0.1)
+    return Ascent.starting_at(ranks.first(vector), rate, None if unit is None else ranks.first(unit))
 
 
 def _polished(objective: Objective) -> Tensor:

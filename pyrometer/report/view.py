@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pyrometer.diagnostics.labels import relabelled
 from pyrometer.errors import InputError, Unsupported
 from pyrometer.inference.comparison import Comparison
 from pyrometer.inference.fit import Fit
@@ -126,4 +127,7 @@ def _credit(fit: Fit) -> tuple[bool, bool, bool, float]:
 def _identified(fit: Fit) -> Sites:
     if fit.scenario:
         return fit.scenario.identified(fit.draws)
-    return identified(fit.problem, fit.draws) if fit.problem else fit.draws
+    problem = fit.memory.problem or fit.problem
+    if problem is None or isinstance(fit.method, Sampler):  # as `fit.summary()` has them
+        return relabelled(fit.draws, getattr(fit.posterior, "symmetries", ()))
+    return identified(problem, fit.draws)

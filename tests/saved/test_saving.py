@@ -3,7 +3,7 @@ import pickle
 import subprocess
 import sys
 import zipfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -21,9 +21,10 @@ from scipy import stats
 import pyrometer as pmr
 from pyrometer.api import ALL_METHODS
 from pyrometer.data.archive import read_archive, write_archive
+from pyrometer.inference.memory import Memory
 from pyrometer.models import SCENARIOS
 from tests import zoo
-from tests.saved import small
+from tests.saved import remake, small
 from tests.saved.remake import FOLDER, METHODS
 from tests.saved.small import SMALL, answer, fitted
 
@@ -76,11 +77,12 @@ def test_every_method_predicts_the_same_once_given_its_model(name, path):
     elif name not in ("auto", "exact"):
         method = type(method)(chains=2, draws=20, warmup=20)
     model = coins if name in ("exact", "gibbs", "gumbel") else zoo.rows_model
-    fit, new = pmr.fit(pmr.Problem(model, torch.linspace(-1, 2, 4)), method), torch.linspace(3, 4, 4)
+    fit, new = pmr.fit(pmr.Problem(model, torch.linspace(-1, 2, 4)), method), torch.linspace(3, 4, 3)
     loaded = reloaded(fit, path, model=model)
     assert loaded.method == fit.method
     assert_frame_equal(loaded.summary(), fit.summary())
-    np.testing.assert_equal(loaded.predict(new), fit.predict(new))
+    np.testing.assert_equal(loaded.predict(*fit.problem.args), fit.predict(*fit.problem.args))
+    np.testing.assert_equal(*(each.predict(new) for each in (loaded, fit)))
 
 
 def test_a_new_process_predicts_and_updates(tmp_path):
@@ -94,10 +96,28 @@ def test_a_new_process_predicts_and_updates(tmp_path):
     np.testing.assert_allclose(pd.read_csv(tmp_path / "out.csv", index_col=0), expected, rtol=1e-9)
 
 
+def test_a_file_of_an_own_model_knows_its_rows():
+    fit = pmr.load(FOLDER.with_name("format_2") / "own_model.fit", model=remake.own_model)
+    assert fit.predict(remake.X)["y"].mean((0, 1)) == pytest.approx(remake.Y.numpy(), abs=0.1)
+    assert fit.predict(remake.X + 50)["y"].std((0, 1)) == pytest.approx([3] * 3, rel=0.3)
+    assert "other" not in fit.diagnostics.codes
+
+
+def test_a_file_with_no_digests_asks_only_about_its_rows():
+    fit = pmr.load(FOLDER.with_name("format_2") / "own_model.fit", model=remake.own_model)
+    old = replace(fit, memory=Memory())
+    np.testing.assert_equal(old.predict(remake.X[:2] + 50), fit.predict(remake.X[:2] + 50))
+    np.testing.assert_equal(old.predictive(same=["rows"])(remake.X), fit.predict(remake.X))
+    with pytest.raises(pmr.InputError, match="no record of the inputs"):
+        old.predict(remake.X)
+
+
+@pytest.mark.parametrize("number", [1, 2])
 @pytest.mark.parametrize("name", METHODS)
-def test_files_of_format_1_still_open(name):
-    fit, expected = pmr.load(FOLDER / f"{name}.fit"), pd.read_csv(FOLDER / f"{name}.csv", index_col=0)
-    found = fit.summary().head(20) if name == "fault_diagnosis" else fit.predict(FOLDER / f"{name}.rows.csv")
+def test_files_of_every_format_still_open(name, number):
+    folder = FOLDER.with_name(f"format_{number}")
+    fit, expected = pmr.load(folder / f"{name}.fit"), pd.read_csv(folder / f"{name}.csv", index_col=0)
+    found = fit.summary().head(20) if name == "fault_diagnosis" else fit.predict(folder / f"{name}.rows.csv")
     np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-9)
 
 
