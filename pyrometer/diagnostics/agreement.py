@@ -13,8 +13,9 @@ TOLERANCE = 0.15  # of means, in sds, and of sds, unless a method sets its own
 DISAGREEMENTS = ("means_off", "sds_too_small", "sds_too_large", "shape_off", "probabilities_off")
 _LEVELS = (np.arange(50) + 0.5) / 50
 _MOST_VARIATION = 0.08  # mean total variation over a discrete site
-_ESCAPED, _HEAVY = 0.006, 0.9  # three times a guide's own share, and the `sd_noise` of a kurtosis of 4.2
-_FLATTERED = 0.5  # of the tolerance, for such a tail
+_HEAVY = 0.8  # the `sd_noise` of a kurtosis of 3.6
+_ESCAPED = (0.004, 0.012)  # from twice a guide's own share to what a t(3) leaves beyond its Gaussian,
+_FLATTERED = 0.25  # the tolerance for such a tail falls to this much of itself
 _ADVICE = {
     **dict.fromkeys(("normal", "low_rank", "AutoNormal", "AutoDiagonalNormal"), "Try full_rank, then flow, or nuts."),
     "mixture": "Try flow or nuts.",
@@ -82,7 +83,7 @@ def _discrete(own: np.ndarray, other: np.ndarray, share: np.ndarray) -> dict[str
 
 def heavier(table: pd.DataFrame) -> pd.Series:
     """The scalars of an `agreement` table whose tails are much heavier in the reference."""
-    return (table.escaped > _ESCAPED) & (table.sd_noise > _HEAVY)
+    return (table.escaped > _ESCAPED[0]) & (table.sd_noise > _HEAVY)
 
 
 def review_agreement(table: pd.DataFrame, source: str, tolerance: float, ess: float, method: str = "") -> Diagnostics:
@@ -107,7 +108,8 @@ def review_agreement(table: pd.DataFrame, source: str, tolerance: float, ess: fl
     shift = tolerance + min(2.5 * noise, 0.5 * tolerance)
     limit = tolerance + (2 * noise * table.sd_noise).clip(upper=0.2 * tolerance)
     # Any finite run understates a heavy tail, and so flatters a guide that lacks it.
-    limit[heavier(table) & (table.sd_ratio < 1)] = min(tolerance, _FLATTERED * max(tolerance, TOLERANCE))
+    left = max(tolerance, TOLERANCE) * np.interp(table.escaped.astype(float), _ESCAPED, (1, _FLATTERED))
+    limit = limit.mask(heavier(table) & (table.sd_ratio < 1), np.minimum(tolerance, left))
     excess = np.log(table.sd_ratio.clip(lower=1e-300)) / limit
     narrow, wide = table.sd_ratio[excess < -1].idxmin() if excess.min() < -1 else excess.idxmin(), excess.idxmax()
     found += check(

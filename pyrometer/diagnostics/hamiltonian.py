@@ -5,30 +5,45 @@ from arviz_stats.base import array_stats
 
 from pyrometer.diagnostics.findings import Diagnostics, check
 
-MOST_DIVERGENT = 0.004
-_LEAST_BFMI = 0.3
+_MOST_DIVERGENT = 0.004
+_MOST_DIVERGENT_KURTOSIS = 0.025  # twice what that share of a Gaussian's draws holds
+_LEAST_BFMI = 0.3  # Betancourt's, for each chain
 
 
-def review_energy(diverging: np.ndarray, energy: np.ndarray | None) -> Diagnostics:
-    """Both arrays are shaped (chain, draw)."""
-    count = int(diverging.sum())
-    found = Diagnostics(figures={"divergences": count}) + check(
-        diverging.mean() <= MOST_DIVERGENT,
+def review_divergences(diverging: np.ndarray, positions: np.ndarray | None = None) -> Diagnostics:
+    """`diverging` is shaped (chain, draw), and `positions` (chain, draw, size).
+
+    A few divergences do no harm, unless they lie far out in a tail. They then mark where it was cut off.
+    """
+    count, in_tails = int(diverging.sum()), 0.0
+    if count > 1 and positions is not None:
+        sample = positions[:, :: 1 + positions.size // 4_000_000]
+        with np.errstate(all="ignore"):
+            fourths = ((positions[diverging] - sample.mean((0, 1))) / sample.std((0, 1))) ** 4
+        # Less the greatest, or among many latents one would always have a stray draw.
+        in_tails = np.nan_to_num(fourths.sum(0) - fourths.max(0)).max() / diverging.size
+    return Diagnostics(figures={"divergences": count}) + check(
+        diverging.mean() <= _MOST_DIVERGENT and in_tails <= _MOST_DIVERGENT_KURTOSIS,
         "divergences",
         f"{count} of {diverging.size} trajectories diverged, so part of the posterior may be missed. "
         "Tighten the priors on scales, reparameterise, or raise target_accept.",
     )
+
+
+def review_energy(diverging: np.ndarray, energy: np.ndarray | None, positions: np.ndarray | None = None) -> Diagnostics:
+    """Divergences, and whether every chain moves freely between energies, which are shaped (chain, draw)."""
+    found = review_divergences(diverging, positions)
     if energy is None or energy.shape[1] < 20:
         return found
     with np.errstate(divide="ignore", invalid="ignore"):
-        bfmi = array_stats.bfmi(energy)
+        least = float(array_stats.bfmi(energy).min())
     return (
         found
-        + Diagnostics(figures={"e_bfmi": float(bfmi.min())})
+        + Diagnostics(figures={"e_bfmi": least})
         + check(
-            bfmi.min() >= _LEAST_BFMI,
+            least >= _LEAST_BFMI,
             "e_bfmi",
-            f"E-BFMI is {bfmi.min():.2f} in the worst chain, under {_LEAST_BFMI}: it is slow to reach the posterior's "
+            f"E-BFMI is {least:.2f} in the worst chain, under {_LEAST_BFMI}: it is slow to reach the posterior's "
             "tails. Give heavy-tailed priors lighter tails, or reparameterise.",
         )
     )

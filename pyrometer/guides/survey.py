@@ -172,7 +172,7 @@ class Survey(Messenger):
             centre,
             spread,
             hierarchical=frame is not None and frame[1].requires_grad,
-            unbounded=innermost(fn.support) is constraints.real and not misstates_support(fn),
+            unbounded=innermost(fn.support) is constraints.real and not (misstates_support(fn) or interval_of(fn)),
             prior=None if flat or any(each.requires_grad for each in tensors_of(fn)) else fn,
             flat=flat,
             interval=interval_of(fn),

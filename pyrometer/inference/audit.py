@@ -26,6 +26,7 @@ _MOST_POINTS, _MOST_EDGES = 24, 6  # runs of plain Pyro
 _STRIDE = 0.3  # of the gap between two draws, which is 1.4 sds
 _HALVINGS = 10
 _NEGLIGIBLE = 3.0  # nats below the least likely draw
+_CLIFF = 30.0  # and so far below it that no chain goes there
 _ROUGH = 0.1  # nats
 _UNDERFLOW = 680.0  # past this, a latent's exp or sigmoid is under 1e-295
 _MOST_AT_THE_EDGE = 0.02
@@ -118,29 +119,31 @@ def _edges(target: Target, sample: Tensor, points: Tensor) -> Tensor:
     """Points that the engine finds impossible, just past which the posterior still has mass."""
     inside = torch.cat([sample, points])
     outside = inside + torch.cat([_STRIDE * (sample.roll(1, 0) - sample.roll(2, 0)), 0.1 * (points - sample.mean(0))])
-    ends = ~_possible(target, outside)
+    lowest = target.probed(inside).log_density.min()
+    ends = ~_possible(target, outside, lowest)
     if not ends.any():
         return outside[ends]
-    lowest, inside, outside = target.probed(inside).log_density.min(), inside[ends][:32], outside[ends][:32]
+    inside, outside = inside[ends][:32], outside[ends][:32]
     for _ in range(_HALVINGS):
         middle = (inside + outside) / 2
-        possible = _possible(target, middle)[:, None]
+        possible = _possible(target, middle, lowest)[:, None]
         inside, outside = torch.where(possible, middle, inside), torch.where(possible, outside, middle)
     return outside[~(target.probed(inside).log_density < lowest - _NEGLIGIBLE)]
 
 
-def _possible(target: Target, positions: Tensor) -> Tensor:
+def _possible(target: Target, positions: Tensor, lowest: Tensor) -> Tensor:
     found = target.probed(positions)
-    return found.log_density.isfinite() & found.gradient.isfinite().all(1)
+    level = found.log_density
+    return (level > lowest - _CLIFF - target.size) & (level < torch.inf) & found.gradient.isfinite().all(1)
 
 
 def _review_edges(target: Target, sample: Tensor, points: Tensor) -> Diagnostics:
-    """Where the posterior ends, that must be at a bound that the model states: -inf, with a finite gradient."""
+    """Where the posterior ends, that must be at a bound that the model states, with a finite gradient."""
     edges = _edges(target, sample, points)
     if not len(edges):
         return Diagnostics()
     found = target.probed(edges)
-    bounds = (found.log_density == -torch.inf) & found.gradient.isfinite().all(1)
+    bounds = (found.log_density < torch.inf) & found.gradient.isfinite().all(1)
     for row in bounds.long().argsort(stable=True)[:_MOST_EDGES].tolist():
         plain, got = _plain(target, edges[row]), found.log_density[row].item()
         if plain.error:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pyrometer.data.records import stored
 from pyrometer.diagnostics.findings import Diagnostics, check
-from pyrometer.diagnostics.hamiltonian import MOST_DIVERGENT, review_energy
+from pyrometer.diagnostics.hamiltonian import review_divergences, review_energy
 from pyrometer.errors import InputError
 from pyrometer.inference.audit import audit
 from pyrometer.inference.engine import Bundle
@@ -169,7 +169,10 @@ class NutsChains(Joinable):
         return self.target.sites(kept["position"])
 
     def retuned(self, kept: Record) -> bool:
-        if _statistics(kept)["diverged"].mean() <= MOST_DIVERGENT or not self.cautious or self.exhausted(0.3):
+        diverging, positions = _statistics(kept)["diverged"].numpy(force=True) > 0, kept["position"].numpy(force=True)
+        # Where a tail has already needed a shorter step, the few divergences that are left still cut it off.
+        stubborn = self.acceptance != _ACCEPTANCES[0] and diverging.sum() > 1 and not self.exhausted(0.02)
+        if not self.cautious or self.exhausted(0.3) or (review_divergences(diverging, positions).ok and not stubborn):
             return False
         self.stall = audit(self.target, kept["position"])  # a shorter step is no cure for where the model fails
         if not self.stall.ok:
@@ -182,7 +185,7 @@ class NutsChains(Joinable):
 
     def review(self, kept: Record) -> Diagnostics:
         audited = audit(self.target, kept["position"]) if self.stall.ok else self.stall
-        kept = _statistics(kept)
+        positions, kept = kept["position"].numpy(force=True), _statistics(kept)
         traces = {name: kept[name].numpy(force=True) for name in ("log_density", "energy", "steps")}
         traces["diverging"] = kept["diverged"].numpy(force=True) > 0
         depth_hits = int(((kept["stopped"] == 0) & (kept["steps"] >= 2**self.method.max_depth - 1)).sum())
@@ -196,7 +199,7 @@ class NutsChains(Joinable):
         figures |= {"superchains": self.superchains} if self.superchains else {}
         hit = f"{depth_hits} trajectories reached the depth limit. That costs time, not accuracy."
         found = Diagnostics(notes=(hit,) if depth_hits else (), figures=figures, traces=traces)
-        return audited + review_energy(traces["diverging"], traces["energy"]) + found + self.target.notes
+        return audited + review_energy(traces["diverging"], traces["energy"], positions) + found + self.target.notes
 
 
 def _statistics(kept: Record) -> Record:

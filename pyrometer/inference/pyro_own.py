@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pyrometer.diagnostics.findings import Diagnostics
-from pyrometer.diagnostics.hamiltonian import review_energy
+from pyrometer.diagnostics.hamiltonian import review_divergences
 from pyrometer.guides.placed import Placed
 from pyrometer.guides.plates import rows
 from pyrometer.inference.ascent import Ascent
@@ -76,7 +76,7 @@ class PyroChains(Chains):
 
     def review(self, kept: Record) -> Diagnostics:
         diverging = kept["diverged"].numpy(force=True)
-        found = review_energy(diverging, None) + audit(self.target, kept["position"])
+        found = review_divergences(diverging, kept["position"].numpy(force=True)) + audit(self.target, kept["position"])
         return found + Diagnostics(traces={"diverging": diverging}) + self.target.notes
 
 

@@ -20,6 +20,7 @@ Record = dict[str, Tensor]
 MOST_VALUES = 250_000_000  # numbers kept by a run that chooses its own length: 2 GB in float64
 _GLANCED, _CHECKED = 6, 100  # scalars
 FEWEST_EFFECTIVE = 400  # what a run of a fixed length must reach (Vehtari et al. 2021)
+_LONGEST_FOR_SPREAD = 12  # times the first draws
 _APART = 1.1  # an R-hat above this may mean separate modes
 CAUSES = {"improper", "discontinuous", "step_collapsed", "model_raises", "density_undefined", "precision"}
 _SWITCHING = (
@@ -129,6 +130,8 @@ class Sampler(ABC):
                 continue
             if mixed.ok or last or (chains.gives_up and _out_of_reach(mixed, ess, most / goal)):
                 break
+            if "spread_unsettled" in mixed.codes:  # an infinite variance never settles
+                most = min(most, max(goal + 1, _LONGEST_FOR_SPREAD * chains.plan.draws))
             goal = min(most, int(goal * self._growth(mixed, ess)) + 1)
         stopped = check(finished, "interrupted", f"Interrupted after {len(records)} draws a chain, which are kept.")
         mixed = review_mixing(table, max(ess, FEWEST_EFFECTIVE), min(self.r_hat, r_hat))

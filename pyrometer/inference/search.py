@@ -8,7 +8,7 @@ from torch import Tensor
 
 from pyrometer.guides.frame import Frame
 from pyrometer.inference.engine import Bundle
-from pyrometer.inference.lbfgs import maximise
+from pyrometer.inference.lbfgs import Climbed, maximise
 from pyrometer.inference.method import Refit
 from pyrometer.inference.metric import DENSE_UP_TO, Dense, Metric, diagonal
 from pyrometer.inference.target import Target
@@ -16,6 +16,7 @@ from pyrometer.inference.target import Target
 Slope = Callable[[Tensor], tuple[Tensor, Tensor]]
 _NECK = 1e-5
 _SHARPNESS = 10
+_INFLATED = 0.02  # a standardised element, whose lower quartile should be 0.3
 _REMOTE = 20.0  # a coordinate whose exp is large enough for that
 _SEAM = 15.0  # its sigmoid is an interval's end, to seven digits
 _MOST_MODES = 8
@@ -33,8 +34,9 @@ def find_frames(target: Target, thorough: bool = False) -> list[Frame]:
     _open_circles(target, frames[0])
     # A funnel that no centring removed draws an optimiser down its neck, where there is no mass. Then one that
     # stops early does better.
-    if (frames[0].conditional_sd() < _NECK * (1 + frames[0].loc.abs())).any():
-        return max(frames, _search(target, thorough, iterations=6), key=lambda found: found[0].elbo)
+    spread = target.space.flat(lambda latent: latent.spread)
+    if (frames[0].conditional_sd() < _NECK * (spread + frames[0].loc.abs())).any():
+        return _distinct(frames + _search(target, thorough, iterations=6)[:1])
     return frames
 
 
@@ -62,15 +64,36 @@ def _open_circles(target: Target, frame: Frame) -> None:
 
 
 def _search(target: Target, thorough: bool, iterations: int) -> list[Frame]:
+    # Centred, a hierarchical model's density grows without bound as its scale shrinks. Non-centred it does not.
+    elements = target.hierarchical
+    target.centre(torch.zeros(len(elements), dtype=torch.float64, device=target.space.device))
+    count = (max(128, 1024 // max(target.size, 4) // 8 * 8) if thorough else 16) if is_tiny(target) else 8
+    ends = _climb(target, target.starts(count, from_priors=target.size <= DENSE_UP_TO).position, iterations)
+    peaks, scales = _peaks(_slope(target), ends), ends.scale
+    if not len(elements):
+        return _distinct(_frames(target, ends.position[peaks], scales[peaks]))
+    found = target(ends.position)
+    scales[:, elements] *= found.log_scale.exp()
+    centred = target.recentred(found, torch.ones(len(elements), dtype=torch.float64, device=scales.device)).position
+    frames = _frames(target, centred[peaks], scales[peaks])
+    # But where the data pin the elements down, it grows with their scale, and ends far above the posterior's.
+    if ends.position[0, elements].abs().quantile(0.25) < _INFLATED:
+        ends = _climb(target, centred[:8], iterations)
+        if ends.converged.any():
+            frames += _frames(target, ends.position[ends.converged][:1], ends.scale[ends.converged][:1])
+    return _distinct(frames)
+
+
+def _slope(target: Target) -> Slope:
     def slope(position: Tensor) -> tuple[Tensor, Tensor]:
         found = target(position)
         return found.log_density, found.gradient
 
-    # Centred, a hierarchical model's density grows without bound as its scale shrinks. Non-centred it does not.
-    elements = len(target.hierarchical)
-    target.centre(torch.zeros(elements, dtype=torch.float64, device=target.space.device))
-    count = (max(128, 1024 // max(target.size, 4) // 8 * 8) if thorough else 16) if is_tiny(target) else 8
-    starts = target.starts(count, from_priors=target.size <= DENSE_UP_TO).position
+    return slope
+
+
+def _climb(target: Target, starts: Tensor, iterations: int) -> Climbed:
+    """Where L-BFGS ends from each start, the highest first."""
     positions, values, scales, converged = maximise(target, starts, iterations, tolerance=1e-3 * target.size**0.5)
     # An optimiser is drawn to where rounding makes up heights, as at a concentration of 1e300.
     unsound = positions.abs().amax(1) > _REMOTE
@@ -78,17 +101,19 @@ def _search(target: Target, thorough: bool, iterations: int) -> list[Frame]:
     if not unsound.all():
         values, converged = torch.where(unsound, -torch.inf, values), converged & ~unsound
     order = values.nan_to_num(-torch.inf).argsort(descending=True)
-    peaks = _peaks(slope, positions[order], values[order], converged[order])
-    found = target(positions[order])
-    if elements:
-        scales[:, target.hierarchical] *= found.log_scale.exp()[order.argsort()]
-        found = target.recentred(found, torch.ones(elements, dtype=torch.float64, device=starts.device))
-    frames = []
-    for peak in peaks:
-        frame = _fitted(slope, found.position[peak], scales[order[peak]])
-        if not elements and any(_within(frame, found.position[other]) for other in peaks if other != peak):
-            frame = _local(slope, found.position[peak], scales[order[peak]])  # it has spread over a valley
-        frames.append(frame)
+    return Climbed(positions[order], values[order], scales[order], converged[order])
+
+
+def _frames(target: Target, peaks: Tensor, scales: Tensor) -> list[Frame]:
+    frames, slope = [], _slope(target)
+    for number, (peak, scale) in enumerate(zip(peaks, scales, strict=True)):
+        frame, others = _fitted(slope, peak, scale), [*peaks[:number], *peaks[number + 1 :]]
+        spans_a_valley = not len(target.hierarchical) and any(_within(frame, other) for other in others)
+        frames.append(_local(slope, peak, scale) if spans_a_valley else frame)
+    return frames
+
+
+def _distinct(frames: list[Frame]) -> list[Frame]:
     kept: list[Frame] = []
     for frame in sorted(frames, key=lambda frame: -frame.elbo):
         if not kept or (frame.elbo > kept[0].elbo - _MINOR and not any(_within(other, frame.loc) for other in kept)):
@@ -126,8 +151,9 @@ def _local(slope: Slope, loc: Tensor, scale: Tensor) -> Frame:
     return replace(frame, elbo=(slope(top.loc[None])[0][0] - len(loc) / 2 + frame.log_det()).item())
 
 
-def _peaks(slope: Slope, positions: Tensor, values: Tensor, converged: Tensor) -> list[int]:
+def _peaks(slope: Slope, ends: Climbed) -> list[int]:
     """Of end points sorted by height: the first, and each that converged with a valley before every higher one."""
+    positions, values, _, converged = ends
     size, peaks = positions.shape[1], [0]
     shares = torch.linspace(0.1, 0.9, 8, dtype=torch.float64, device=positions.device)[:, None]
     left = (converged & (values > values[0] - 25 - 2 * size)).nonzero()[:, 0]

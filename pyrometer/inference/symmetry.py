@@ -36,7 +36,7 @@ def find_symmetries(problem: Problem, draws: Sites) -> tuple[Symmetry, ...]:
     weights: list[Axis] = [(n, None) for n, latent in space.latents.items() if _is_weight(latent.interval)]
     for size in sorted({n for values in draws.values() for n in values.shape[2:] if 2 <= n <= _MOST_COMPONENTS}):
         axes: list[Axis] = [(n, dim) for n, v in draws.items() for dim, each in enumerate(v.shape[2:]) if each == size]
-        for chosen in _least((axes + (weights if size == 2 else []))[:_MOST_AXES], size, swaps):
+        for chosen in _largest((axes + (weights if size == 2 else []))[:_MOST_AXES], size, swaps):
             for members in _classes(chosen, size, swaps):
                 found.append(Symmetry(chosen, members, size, _key(draws, chosen, members), tuple(space.latents)))
     return tuple(found)
@@ -94,12 +94,12 @@ def _swapped(values: Mapping[str, Tensor], axes: Sequence[Axis], first: int, sec
     return swapped
 
 
-def _least(axes: list[Axis], size: int, swaps: Swap) -> Iterator[tuple[Axis, ...]]:
-    """The smallest sets of axes along which the first two components, or the last two, can change places."""
+def _largest(axes: list[Axis], size: int, swaps: Swap) -> Iterator[tuple[Axis, ...]]:
+    """The largest sets of axes along which two of the outermost components can change places."""
     used: set[Axis] = set()
-    for chosen in (each for count in range(1, len(axes) + 1) for each in combinations(axes, count)):
+    for chosen in (each for count in range(len(axes), 0, -1) for each in combinations(axes, count)):
         free = not used & set(chosen) and any(dim is not None for _, dim in chosen)
-        if free and any(swaps(chosen, first, first + 1) for first in sorted({0, size - 2})):
+        if free and any(swaps(chosen, *pair) for pair in sorted({(0, 1), (0, size - 1), (size - 2, size - 1)})):
             used |= set(chosen)
             yield chosen
 

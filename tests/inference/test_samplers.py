@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import pyrometer as pmr
+from pyrometer.diagnostics.convergence import mixing
 from pyrometer.inference.nuts import NutsChains
 from tests import zoo
 
@@ -68,7 +69,7 @@ def test_hundreds_of_short_chains_are_judged_by_nested_r_hat():
     known = zoo.constrained()
     fit = pmr.fit(known.problem, pmr.NUTS(chains=128, draws=20, max_depth=4))
     known.assert_matched_by(fit, mean=0.1, sd=0.1)
-    assert fit.diagnostics.figures["r_hat"] <= 1.01 < fit.summary().r_hat.max()
+    assert fit.summary().r_hat.max() == fit.diagnostics.figures["r_hat"] <= 1.01 < mixing(fit.draws).r_hat.max()
 
     def apart():
         pyro.sample(

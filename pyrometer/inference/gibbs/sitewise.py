@@ -23,6 +23,7 @@ from pyrometer.inference.sampler import Chains, Record
 
 Conditional = Callable[[Values], Distribution]
 LONGEST_STEP = 200.0  # of a count
+_ESCAPING = 300  # sweeps
 IMPOSSIBLE = -1e9  # stands for log 0, so that a chain in an impossible state moves toward fewer violations
 
 
@@ -68,6 +69,12 @@ class SitewiseChains(Chains):
             self.sweep()
         self.tier, self.reason = self.density.tier, self.density.reason
         self.opened[:] = False
+
+    def leave_the_impossible(self) -> None:
+        for _ in range(_ESCAPING):
+            if (self._terms(self.states, self.rest) > IMPOSSIBLE).all():
+                return
+            self.sweep()
 
     def step(self) -> Record:
         self.sweep()

@@ -115,7 +115,8 @@ class _Walk(_Alternating, WalkChains):
 
 def within(kernel: NUTS | Metropolis, others: SitewiseChains, context: Context) -> Chains:
     """Warmed-up chains in which `kernel` draws the continuous sites that `others` does not."""
-    others.warm_up(2)  # to leave impossible states, where the kernel could not start
+    others.warm_up(2)
+    others.leave_the_impossible()  # where the kernel could not start
     target = Remainder(others, context)
     state = target.starts(len(others.states))
     if isinstance(kernel, NUTS):

@@ -1,0 +1,54 @@
+import ast
+import pickle
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import pyrometer
+from pyrometer.diagnostics.convergence import review_mixing, suspects
+from pyrometer.diagnostics.findings import check
+from pyrometer.diagnostics.hamiltonian import review_divergences, review_energy
+
+
+def test_a_problem_is_a_sentence_that_keeps_its_code():
+    [problem] = pickle.loads(pickle.dumps(check(False, "ess", "Too few."))).problems
+    assert (problem, problem.code) == ("Too few.", "ess")
+
+
+def test_every_code_is_in_the_manual():
+    package = Path(pyrometer.__file__).parent
+    calls = (node for file in package.rglob("*.py") for node in ast.walk(ast.parse(file.read_text())))
+    codes = {call.args[1].value for call in calls if isinstance(call, ast.Call) and ast.unparse(call.func) == "check"}
+    assert codes <= set(re.findall(r"`(\w+)`", (Path(__file__).parents[2] / "docs" / "verdicts.md").read_text()))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_screen_finds_a_heavy_tailed_scalar_among_a_thousand(seed):
+    rng = np.random.default_rng(seed)
+    draws = rng.normal(size=(8, 500, 1000))
+    draws[..., 0] = rng.standard_cauchy((8, 500)) + 3 * (np.arange(8) == 0)[:, None]
+    assert "x[0]" in review_mixing(suspects({"x": draws}, 6), 1000).problems[0]
+
+
+def test_one_slow_chain_fails_e_bfmi():
+    energy = np.random.default_rng(0).normal(size=(8, 500))
+    assert review_energy(np.zeros((8, 500), bool), energy).ok
+    energy[0] = energy[0].cumsum()
+    assert review_energy(np.zeros((8, 500), bool), energy).codes == {"e_bfmi"}
+
+
+def test_a_few_divergences_matter_only_far_out_in_a_tail():
+    positions = np.random.default_rng(0).exponential(size=(8, 500, 1))
+    ranks = positions.ravel().argsort().argsort().reshape(8, 500)
+    assert review_divergences(ranks % 800 == 400, positions).ok
+    assert not review_divergences(ranks >= 3995, positions).ok
+
+
+def test_a_spread_that_a_few_draws_decide_is_not_pinned_down():
+    """A sixth of the mass is a thousand times further out, so that the 84% quantile lies on the cliff."""
+    rng = np.random.default_rng(0)
+    far = np.where(rng.random((8, 500)) < 0.16, 1000 * rng.lognormal(size=(8, 500)), 0)
+    assert review_mixing(suspects({"x": rng.normal(size=(8, 500)) + far}, 100), 1000).codes == {"spread_unsettled"}
+    assert review_mixing(suspects({"x": rng.standard_cauchy((8, 500))}, 100), 1000).ok
