@@ -20,7 +20,7 @@ from pyrometer.inference.saving import saved_fields
 from pyrometer.inference.scenario import Scenario
 from pyrometer.inference.workers import Workers, mapper
 from pyrometer.models import SCENARIOS, scenario_class
-from pyrometer.models.regression.online import Online
+from pyrometer.models.regression.online.method import Online
 from pyrometer.report.text import comparison_text
 from pyrometer.report.verdict import verdict_html
 

@@ -24,13 +24,13 @@ class Gaussians:
 
     def summary(self, level: float) -> np.ndarray:
         """`COLUMNS`, for each row."""
-        mean, doubt = self.means.mean(0, dtype=float), self.means.std(0, dtype=float)
-        sd = np.sqrt(doubt**2 + np.square(self.noise).mean(0))
-        unit = np.sqrt(2, dtype=np.float32) * self.noise
-        offsets = torch.from_numpy(((self.means - mean) / unit).astype(np.float32))
-        rates = torch.from_numpy((sd / unit).astype(np.float32))
+        mean, epistemic_sd = self.means.mean(0, dtype=float), self.means.std(0, dtype=float)
+        sd = np.sqrt(epistemic_sd**2 + np.square(self.noise).mean(0))
+        width = np.sqrt(2, dtype=np.float32) * self.noise
+        offsets = torch.from_numpy(((self.means - mean) / width).astype(np.float32))
+        rates = torch.from_numpy((sd / width).astype(np.float32))
         below, above = (_reach(side * offsets, rates, (1 - level) / 2) for side in (1, -1))
-        return np.column_stack([mean, sd, doubt, mean - below * sd, mean + above * sd])
+        return np.column_stack([mean, sd, epistemic_sd, mean - below * sd, mean + above * sd])
 
     def log_density(self, values: np.ndarray) -> np.ndarray:
         """At each draw, as (draw, row)."""
@@ -48,8 +48,8 @@ def _reach(offsets: torch.Tensor, rates: torch.Tensor, share: float) -> np.ndarr
     for _ in range(4):
         at = torch.addcmul(offsets, rates, torch.from_numpy(reach).float()).clamp_(-9, 9)  # spares the underflow
         probit = ndtri(np.clip(at.erfc().mean(0).numpy().astype(float) / 2, 1e-12, 1 - 1e-12))
-        slope = at.square_().neg_().exp_().mul_(rates).mean(0).numpy() * np.sqrt(2) * np.exp(probit**2 / 2)
-        reach += np.clip((probit - goal) / np.maximum(slope, 0.05), -1, 1)
+        gradient = at.square_().neg_().exp_().mul_(rates).mean(0).numpy() * np.sqrt(2) * np.exp(probit**2 / 2)
+        reach += np.clip((probit - goal) / np.maximum(gradient, 0.05), -1, 1)
     return reach
 
 

@@ -97,7 +97,7 @@ def test_a_long_parquet_file_sorted_by_its_target(tmp_path, monkeypatch):
     clicks, truth = simulate_with_truth(rows=25_000, users=250)
     clicks[5000:].sort_values("clicked").to_parquet(tmp_path / "clicks.parquet")
     monkeypatch.setattr(batches, "MOST_ROWS", 10_000)
-    monkeypatch.setattr(scenario, "PILOT_ROWS", 2000)
+    monkeypatch.setattr(scenario, "SELECTION_ROWS", 2000)
     monkeypatch.setattr(scenario, "_BATCH_ROWS", 4000)
     problem = pmr.scenario("ctr", tmp_path / "clicks.parquet", **PERSONAL)
     best = log_loss(clicks.clicked[:5000], truth.probability[:5000])

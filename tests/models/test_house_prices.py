@@ -159,7 +159,10 @@ def test_king_county(real_data):
 
 def test_the_design_holds_each_curves_own_shapes():
     houses = simulate()
-    layout = pmr.scenario("house_prices", houses).scenario.layout
-    rows = layout.encoder.encode(houses.assign(area=2 * houses.area - 1500, age=houses.age.where(houses.age > 9)))
-    wanted, first = np.hstack([curve.basis(rows) @ curve.loadings for curve in layout.curves]), 1 + layout.sizes["beta"]
-    assert layout.design(rows, layout.joint())[:, first:] == pytest.approx(wanted, abs=1e-12)
+    formula = pmr.scenario("house_prices", houses).scenario.formula
+    rows = formula.encoder.encode(houses.assign(area=2 * houses.area - 1500, age=houses.age.where(houses.age > 9)))
+    wanted, first = (
+        np.hstack([curve.basis(rows) @ curve.loadings for curve in formula.curves]),
+        1 + formula.sizes["beta"],
+    )
+    assert formula.design(rows, formula.dense_sizes())[:, first:] == pytest.approx(wanted, abs=1e-12)

@@ -98,7 +98,7 @@ def test_an_update_of_a_file_with_no_remainder_is_unchecked():
 
 def test_a_table_read_in_batches_is_checked(tmp_path, monkeypatch):
     monkeypatch.setattr(batches, "MOST_ROWS", 1000)
-    monkeypatch.setattr(scenario, "PILOT_ROWS", 1000)
+    monkeypatch.setattr(scenario, "SELECTION_ROWS", 1000)
     monkeypatch.setattr(scenario, "_BATCH_ROWS", 500)
     for table, right in ((clicks(6000), True), (flagged(6000, 100), False)):
         table.sort_values("clicked").to_parquet(tmp_path / "clicks.parquet")

@@ -1,10 +1,12 @@
-"""Applicants in, default probabilities out. The Pyro model is `logistic` in `models/regression/model.py`."""
+"""Applicants in, default probabilities out. The Pyro model is that of `ctr`."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from pyrometer.data.records import stored
 from pyrometer.inference.problem import Problem
 from pyrometer.models.credit_risk.simulate import simulate
+from pyrometer.models.ctr import model
 from pyrometer.models.regression.yes_no import YesNoRegression
 
 
@@ -19,3 +21,6 @@ class CreditRisk(YesNoRegression):
 
     def simulate(self, seed: int) -> Problem:
         return self.encode(simulate(seed))
+
+    def program(self) -> Callable[..., None]:
+        return model.logistic

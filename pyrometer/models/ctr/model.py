@@ -1,27 +1,40 @@
-"""Click-through in which each user belongs to one of a few unobserved segments.
-
-Without segments the model is `logistic` in `models/regression/model.py`, whose terms this one shares.
-"""
+"""Additive logistic regression, with partly pooled categories (Gelman and Hill 2007) and penalised splines."""
 
 import pyro
 import pyro.distributions as dist
 from torch import Tensor
 
-from pyrometer.models.regression.model import LEVEL_SCALE, Design, observe_outcome, sample_weights
 
+def logistic(
+    x: Tensor,
+    outcome: Tensor | None = None,
+    centre: Tensor | float = 0.0,
+    spread: Tensor | float = 1.0,
+    categories: dict[str, tuple[int, Tensor, Tensor | None]] | None = None,
+    splines: tuple[Tensor, Tensor, Tensor] | None = None,
+) -> None:
+    """`x` is (row, feature), standardised. `centre` is the overall log odds, and `spread` scales the priors.
 
-def segmented(design: Design, outcome: Tensor | None = None, *, personal: list[str], segments: int) -> None:
-    """The `personal` effects, a user's intercept and slopes, lie about the centres of that user's segment."""
-    shared = {name: levels for name, levels in design.levels.items() if name not in personal}
-    weights = sample_weights(design._replace(levels=shared))
-    shares = pyro.sample("segment_shares", dist.Dirichlet(design.unit.new_full([segments], 4.0)))
-    centre_prior = dist.Normal(0, design.unit).expand([segments]).to_event(1)
-    centres = {name: pyro.sample(f"{name}.centres", centre_prior) for name in personal}
-    # Firmer than without segments: a scale near 0 would pin each user to a centre, and the chains with them.
-    spread_prior = dist.LogNormal((LEVEL_SCALE * design.unit).log(), 0.4)
-    scales = {name: pyro.sample(f"{name}.scale", spread_prior) for name in personal}
-    with pyro.plate("users", design.levels[personal[0]].size, device=design.unit.device):
-        segment = pyro.sample("segment", dist.Categorical(shares))
-        for name in personal:
-            weights.effects[name] = pyro.sample(f"{name}.effect", dist.Normal(centres[name][segment], scales[name]))
-    observe_outcome(design, weights, outcome)
+    categories: by name, the number of levels, each row's level, and the value it multiplies (None for an intercept).
+    splines: the basis (row, knot), the transform (knot, weight), and which curve owns each weight (weight, curve).
+    """
+    spread, categories, effects = spread * x.new_ones(()), categories or {}, {}
+    intercept = pyro.sample("intercept", dist.Normal(centre, 2.5 * spread))
+    beta = pyro.sample("beta", dist.Normal(0, spread).expand([x.shape[1]]).to_event(1))
+    if splines:
+        basis, transform, owner = splines
+        scales = pyro.sample("curve_scales", dist.LogNormal((0.05 * spread).log(), 1).expand(owner[0].shape).to_event())
+        knot_values = transform @ pyro.sample("curves", dist.Normal(0, owner @ scales).to_event(1))
+    for name, (count, _, _) in categories.items():
+        scale = pyro.sample(f"{name}.scale", dist.LogNormal((0.3 * spread).log(), 1))
+        effects[name] = pyro.sample(f"{name}.effect", dist.Normal(0, scale).expand([count]).to_event(1))
+
+    with pyro.plate("rows", len(x), device=x.device):  # `subsample` lets a method take mini-batches
+        logits = intercept + pyro.subsample(x, event_dim=1) @ beta
+        if splines:
+            logits = logits + pyro.subsample(basis, event_dim=1) @ knot_values
+        for name, (_, level, value) in categories.items():
+            effect = effects[name][pyro.subsample(level, event_dim=0)]
+            logits = logits + (effect if value is None else effect * pyro.subsample(value, event_dim=0))
+        observed = None if outcome is None else pyro.subsample(outcome, event_dim=0)
+        pyro.sample("target", dist.Bernoulli(logits=logits), obs=observed)

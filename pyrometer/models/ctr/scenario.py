@@ -11,11 +11,10 @@ from pyrometer.data.batches import Data
 from pyrometer.data.columns import loose
 from pyrometer.data.records import stored
 from pyrometer.errors import InputError, Unsupported
-from pyrometer.inference.fit import Fit
-from pyrometer.inference.method import Context, Method, Outcome
 from pyrometer.inference.posterior import Draws, Posterior, Sites
 from pyrometer.inference.problem import Problem
-from pyrometer.models.ctr.model import segmented
+from pyrometer.models.ctr import model
+from pyrometer.models.ctr.segments import segmented
 from pyrometer.models.ctr.simulate import simulate
 from pyrometer.models.regression.yes_no import YesNoRegression
 from pyrometer.models.segments.labels import memberships, relabelled
@@ -48,13 +47,11 @@ class ClickThrough(YesNoRegression):
             raise InputError("segments are of users, so name the users' column with groups=.")
         return super().encode(data)
 
-    def model(self) -> Callable[..., None]:
-        if not self.segments:
-            return super().model()
-        return partial(segmented, personal=self._personal(), segments=self.segments)
+    def program(self) -> Callable[..., None]:
+        return model.logistic
 
-    def default_method(self) -> Method | None:
-        return None if self.segments else super().default_method()
+    def variant(self, program: Callable[..., None]) -> Callable[..., None]:
+        return partial(segmented, program, self._personal(), self.segments) if self.segments else program
 
     def aligned(self, posterior: Posterior) -> Posterior:
         return Draws(self._sorted(posterior.draws())) if self.segments else posterior
@@ -67,31 +64,20 @@ class ClickThrough(YesNoRegression):
         """Each user's probability of being in each segment."""
         if not self.segments:
             raise Unsupported("This fit has no segments. Fit it with segments=2 or more.")
-        users = self.layout.encoder.categories[self._user_column()]
+        users = self.formula.encoder.categories[self._user_column()]
         labels = posterior.draws()["segment"]
         return memberships(labels, self.segments, pd.Index(users.levels, name=users.name))
 
-    def update(self, fit: Fit, data: Data, context: Context) -> Fit:
-        self._refuse_segments()
-        return super().update(fit, data, context)
-
-    def filtered(self) -> Outcome:
-        self._refuse_segments()
-        return super().filtered()
+    def online_fault(self) -> str | None:
+        fault = "A Gaussian cannot carry segments. Fit all the rows with gumbel or nuts, or leave segments out."
+        return fault if self.segments else super().online_fault()
 
     def _sorted(self, draws: Sites) -> Sites:
         centres = [f"{name}.centres" for name in self._personal()]
         return relabelled(draws, np.stack([draws[site] for site in centres], -1), ["segment_shares", *centres])
 
-    def _refuse_segments(self) -> None:
-        if self.segments:
-            raise Unsupported(
-                "A Gaussian cannot carry segments from batch to batch. "
-                "Fit all the rows with gumbel or nuts, or leave segments out."
-            )
-
     def _user_column(self) -> int:
-        return [loose(each.name) for each in self.layout.encoder.categories].index(loose(self.groups[0]))
+        return [loose(each.name) for each in self.formula.encoder.categories].index(loose(self.groups[0]))
 
     def _personal(self) -> list[str]:
-        return [effect.name for effect in self.layout.effects if effect.column == self._user_column()]
+        return [effect.name for effect in self.formula.effects if effect.column == self._user_column()]

@@ -1,16 +1,16 @@
 """What the regression scenarios share: from a table to a problem, and from a posterior to its terms."""
 
-from __future__ import annotations
-
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from time import perf_counter
 from typing import Any, ClassVar, Literal, Self, cast
 
 import numpy as np
 import pandas as pd
-import torch
+from scipy import sparse
+from torch.distributions import Distribution, Normal
 
 from pyrometer.data.batches import Batches, Data, in_order, read_batches, sample, shuffled
 from pyrometer.data.columns import column, find_column, loose, names
@@ -23,21 +23,22 @@ from pyrometer.inference.method import Context, Method, Outcome
 from pyrometer.inference.posterior import Posterior, Sites
 from pyrometer.inference.problem import Problem
 from pyrometer.inference.scenario import Scenario
-from pyrometer.models.regression import arguments, explanation, pilot
-from pyrometer.models.regression.belief import Belief
-from pyrometer.models.regression.coverage import Coverage
-from pyrometer.models.regression.evidence import Evidence, Prior, tuned
-from pyrometer.models.regression.expansion import extrapolated, reexpanded, with_exact_noise
-from pyrometer.models.regression.families import Family
-from pyrometer.models.regression.layout import Layout
-from pyrometer.models.regression.newton import settle
-from pyrometer.models.regression.online import Online, gaussian, too_long
-from pyrometer.models.regression.remainder import Remainder
-from pyrometer.models.regression.threads import threads_for
+from pyrometer.models.regression import explanation
+from pyrometer.models.regression.families import tensor
+from pyrometer.models.regression.model import Conditioned, Model
+from pyrometer.models.regression.moments import WHOLE, Moments
+from pyrometer.models.regression.online.expansion import Remainder, extrapolated, reexpanded, with_exact_noise
+from pyrometer.models.regression.online.method import Online, judged, too_long
+from pyrometer.models.regression.online.newton import empirical_bayes, threads_for
+from pyrometer.models.regression.online.quadratic import GaussianPosterior, Quadratic
+from pyrometer.models.regression.terms import selection
+from pyrometer.models.regression.terms.formula import Formula
+from pyrometer.models.regression.terms.review import Coverage, notes
+from pyrometer.models.summaries import once
 
 FEWEST_ROWS = 3
 MOST_NUMBERS = 2000
-PILOT_ROWS = 100_000  # a longer table has its terms chosen on a sample, and is fitted online by default
+SELECTION_ROWS = 100_000  # a longer table has its terms chosen on a sample, and is fitted online by default
 MOST_SAMPLED = 5000  # weights, beyond which a sampler takes many minutes and online is the default
 MOST_CELLS = 250_000_000  # in the Pyro model's matrices: 2 GB
 _BATCH_ROWS = 200_000
@@ -58,7 +59,7 @@ class Regression(Scenario):
     forget: the share of what has been learned that each `update` discards, to follow drift.
     """
 
-    family: ClassVar[Family]
+    family: ClassVar[type[Distribution]]
 
     target: str = "target"
     ignore: Sequence[str] = ()
@@ -70,11 +71,12 @@ class Regression(Scenario):
     pairs: int = 8
     forget: float = 0.0
     priors: Mapping[str, Any] | None = None
-    learned: tuple[Layout, Evidence] | None = field(default=None, repr=False)
+    learned: tuple[Formula, Quadratic] | None = field(default=None, repr=False)
     notes: tuple[str, ...] = field(default=(), repr=False)
     long: bool = field(default=False, repr=False)
     remainder: Remainder | None = field(default=None, repr=False)
     coverage: Coverage | None = field(default=None, repr=False)
+    fingerprint: np.ndarray | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         for option in ("ignore", "categorical", "groups", "slopes"):
@@ -91,21 +93,33 @@ class Regression(Scenario):
         """The target column as the model observes it."""
 
     @abstractmethod
-    def centre_and_unit(self, y: np.ndarray) -> tuple[float, float]:
+    def centre_and_spread(self, y: np.ndarray) -> tuple[float, float]:
         """The predictor's typical value and spread. Refuses a target with nothing to learn from."""
 
     @abstractmethod
-    def model(self) -> Callable[..., None]: ...
+    def program(self) -> Callable[..., None]:
+        """The Pyro model."""
+
+    def variant(self, program: Callable[..., None]) -> Callable[..., None]:
+        """`program` under such other priors as the scenario's options ask for."""
+        return program
 
     @property
-    def layout(self) -> Layout:
+    def formula(self) -> Formula:
         assert self.learned is not None
         return self.learned[0]
 
+    @cached_property
+    def model(self) -> Model:
+        """The program as predictions and updates read it, checked against what they restate."""
+        model = Model(self.program(), self.family, self.formula, self.priors or {})
+        model.check(self.fingerprint)
+        return model
+
     @property
-    def evidence(self) -> Evidence:
+    def gaussian(self) -> GaussianPosterior:
         assert self.learned is not None
-        return self.learned[1]
+        return GaussianPosterior(self.model, self.learned[1])
 
     def read(self, source: Any) -> Data:
         return read_batches(source)
@@ -116,30 +130,34 @@ class Regression(Scenario):
         if self.time:
             train, test = split_by_time(table, self.time, share)
         else:
-            train, test = split_at_random(table, share, seed, None if self.family.noisy else self.observed(table))
+            strata = None if self.family is Normal else self.observed(table)
+            train, test = split_at_random(table, share, seed, strata)
         return (data.take(train.index), data.take(test.index)) if isinstance(data, Batches) else (train, test)
 
     def encode(self, data: Data) -> Problem:
-        table = sample(data, PILOT_ROWS, *self.groups[:1])
+        table = sample(data, SELECTION_ROWS, *self.groups[:1])
         encoder, groups, slopes = self._features(table)
         rows, y = encoder.encode(table), self.observed(table)
-        smooth = self.terms == "smooth"
         with threads_for(len(encoder.numbers)):
-            curves = pilot.smooth_curves(encoder, rows) if smooth else ()
-            layout = Layout(encoder, curves, pilot.level_effects(encoder, groups, slopes), *self.centre_and_unit(y))
-            learned = pilot.fit_pilot(layout, rows, y, self.family, self.pairs if curves else 0)
-            scenario = replace(self, learned=learned, notes=pilot.notes(encoder, rows, y), long=len(data) > len(table))
-        scenario, empty = replace(scenario, coverage=Coverage.of(encoder, table)), Evidence.none(*learned)
-        width = sum(len(curve.loadings) for curve in scenario.layout.curves) + table.shape[1]
-        whole = not scenario.long or (not isinstance(data, Batches) and len(data) * width <= MOST_CELLS)
+            curves = selection.smooth_curves(encoder, rows) if self.terms == "smooth" else ()
+            effects = selection.level_effects(encoder, groups, slopes)
+            model = Model(self.program(), self.family, Formula(encoder, curves, effects, *self.centre_and_spread(y)))
+            model.check()
+            chosen = selection.select(model, rows, y, self.pairs if curves else 0)
+            scenario = replace(self, learned=(chosen.model.formula, chosen.quadratic), notes=notes(encoder, rows, y))
+        coverage, long = Coverage.of(encoder, table), len(data) > len(table)
+        scenario = replace(scenario, long=long, coverage=coverage, fingerprint=model.fingerprint)
+        width = sum(len(curve.loadings) for curve in scenario.formula.curves) + table.shape[1]
+        whole = not long or (not isinstance(data, Batches) and len(data) * width <= MOST_CELLS)
         if self.priors:  # refuse a prior that fits no site, or no method, before the long pass
-            scenario._problem(table.iloc[:FEWEST_ROWS])
-            if not whole:
-                scenario._refuse_unmatched_priors()
-        if scenario.long:
-            scenario = scenario._absorb(empty, data)
-        rest = data if scenario.long else table
-        scenario = scenario._revisit(empty, Remainder.none(empty.joint), rest)
+            scenario._problem(table.iloc[:FEWEST_ROWS], chosen)
+        if not whole:
+            scenario._require_online()
+        prior = GaussianPosterior.of_no_rows(scenario.model, chosen.quadratic)
+        if long:
+            scenario = scenario._first_pass(prior, data)
+        rest = data if long else table
+        scenario = scenario._second_pass(prior, Remainder.none(prior.quadratic.joint), rest)
         if whole:
             return scenario._problem(cast(pd.DataFrame, rest))
         problem = Problem(too_long, len(data))
@@ -147,64 +165,77 @@ class Regression(Scenario):
         return problem
 
     def default_method(self) -> Method | None:
-        large = self.long or sum(self.layout.sizes.values()) > MOST_SAMPLED
-        return Online() if large and not arguments.unmatched(self.priors, self.layout) else None
+        large = self.long or sum(self.formula.sizes.values()) > MOST_SAMPLED
+        return Online() if large and not self.online_fault() else None
+
+    def online_fault(self) -> str | None:
+        """Why `online` and `update` cannot serve this model, if they cannot."""
+        if not self.model.inexact:
+            return None
+        return (
+            f"online and update cannot honour {', '.join(self.model.inexact)}: they take only a Normal on weights "
+            "and a LogNormal on a category's scale. Give one of those, or fit the rows (or a sample) with nuts."
+        )
 
     def identified(self, draws: Sites) -> Sites:
         """Slopes and effects under their columns' names, in place of the sites that they are made from."""
         named = {site: values for site, values in draws.items() if site != "beta" and not site.endswith(".raw")}
-        count = len(self.layout.spreads)
-        gaps = {f"{self.layout.encoder.numbers[j].name}.empty": count + i for i, j in enumerate(self.layout.gaps)}
+        count = len(self.formula.spreads)
+        gaps = {f"{self.formula.encoder.numbers[j].name}.empty": count + i for i, j in enumerate(self.formula.gaps)}
         return named | {name: draws["beta"][..., position] for name, position in gaps.items()}
 
     def review(self, posterior: Posterior) -> Diagnostics:
         found = Diagnostics(notes=self.notes)
-        return found + self.coverage.review(self.layout.encoder, self.terms == "smooth") if self.coverage else found
+        return found + self.coverage.review(self.formula.encoder, self.terms == "smooth") if self.coverage else found
 
     def update(self, fit: Fit, data: Data, context: Context) -> Fit:
-        """It builds on the rows' evidence and not on `fit`'s posterior, so `fit`'s verdict has no bearing."""
-        self._refuse_unmatched_priors()
-        began = perf_counter()
-        kept = replace(self.evidence.weighted(1 - self.forget), rows=self.evidence.rows * (1 - self.forget))
-        scenario = self._nudged(kept, data)
-        scenario = scenario or self._absorb(kept, data)._revisit(kept, self.remainder, data, 1 - self.forget)
+        """It builds on the rows' quadratic and not on `fit`'s posterior, so `fit`'s verdict has no bearing."""
+        self._require_online()
+        began, past, kept = perf_counter(), self.gaussian.quadratic, 1 - self.forget
+        prior = GaussianPosterior(self.model, past.weighted(kept)).changed(rows=past.rows * kept)
+        # For a few more rows, the second pass nearly always converges from a guess, which saves Newton's method.
+        few = not self.model.noisy and self.remainder and len(data) <= min(self._batch_rows, self.remainder.rows / 2)
+        for guess in (True, False) if few else (False,):
+            scenario = self._first_pass(prior, data, guess)._second_pass(prior, self.remainder, data, kept, guess)
+            if scenario.remainder:
+                break
         outcome = scenario.filtered()
         diagnostics = outcome.diagnostics + scenario.review(outcome.posterior)
         return type(fit)(outcome.posterior, diagnostics, Online(), scenario, None, context, perf_counter() - began)
 
     def filtered(self) -> Outcome:
         """The Gaussian posterior of all the rows seen so far."""
-        self._refuse_unmatched_priors()
-        given = arguments.matched(self.priors, self.layout)
-        with threads_for(len(self.layout.spreads)):
-            untuned = given and self.remainder is None  # terms are chosen under the model's own priors
-            evidence = tuned(self.layout, self.evidence, given) if untuned else self.evidence
-            return gaussian(Prior(self.layout, evidence, given), self.remainder, self.family.noisy)
+        self._require_online()
+        with threads_for(len(self.formula.spreads)):
+            untuned = self.priors and self.remainder is None  # terms are chosen under the model's own priors
+            return judged(self.gaussian.tuned() if untuned else self.gaussian, self.remainder)
 
     def explain(self, posterior: Posterior, data: Data, level: float) -> pd.DataFrame:
         """Each term's share of each row's predictor (log amount or log odds), indexed by row and term."""
-        belief, layout = self.belief(posterior), self.layout
+        moments, encoder = self.moments(posterior), self.formula.encoder
         return pd.concat(
-            explanation.shares(belief, layout, layout.encoder.encode(table), table.index, level)
+            explanation.shares(moments, self.model, encoder.encode(table), table.index, level)
             for table in in_order(data, _BATCH_ROWS)
         )
 
     def effect_curves(self, posterior: Posterior, level: float = 0.9) -> dict[str, pd.DataFrame]:
         """By term, its mean, sd, lower and upper over its column's own values, or over a pair's."""
-        return explanation.effect_curves(self.belief(posterior), self.layout, level)
+        return explanation.effect_curves(self.moments(posterior), self.formula, level)
 
-    def belief(self, posterior: Posterior) -> Belief:
-        return Belief.of(posterior, self.layout, self.evidence.scales)
+    def moments(self, posterior: Posterior) -> Moments:
+        if isinstance(posterior, Moments):
+            return posterior
+        return once(posterior, "moments", lambda: Moments.of_draws(posterior, self.gaussian))
 
     def predictor(self, posterior: Posterior, data: Data) -> tuple[pd.Index, np.ndarray, np.ndarray]:
         """The rows' index, and the mean and sd of each one's predictor."""
-        belief, indexes, parts = self.belief(posterior), [], []
-        width = 1 + len(self.layout.encoder.numbers) + len(self.layout.encoder.categories)
+        moments, indexes, parts = self.moments(posterior), [], []
+        width = 1 + len(self.formula.encoder.numbers) + len(self.formula.encoder.categories)
         for table in in_order(data, _BATCH_CELLS // width):  # as long as may be, since each looks its ids up again
             indexes.append(table.index)
-            parts.append(belief.predictor(self.layout, self.layout.encoder.encode(table)))
-        mean, sd = np.hstack(parts)
-        return indexes[0].append(indexes[1:]) if indexes[1:] else indexes[0], mean, sd
+            parts.append(moments.terms(self.formula, self.formula.encoder.encode(table), {WHOLE: slice(None)}))
+        mean, variance = np.hstack(parts)[..., 0]
+        return indexes[0].append(indexes[1:]) if indexes[1:] else indexes[0], mean, np.sqrt(variance)
 
     def observed(self, data: Data) -> np.ndarray:
         return self.response(column(data.load(self.target) if isinstance(data, Batches) else data, self.target))
@@ -212,6 +243,13 @@ class Regression(Scenario):
     def outcomes(self, data: Data) -> np.ndarray:
         """Each row's target, in the units of `predict`."""
         return self.observed(data)
+
+    def plain_matrices(self, train: Data, test: Data) -> Iterator[tuple[sparse.csr_array, np.ndarray]]:
+        """A point estimate's features and targets, of the training rows (a sample, if very many) and the test rows."""
+        formula = cast(Regression, self if self.learned else self.encode(train).scenario).formula
+        for data in (sample(train, 10 * SELECTION_ROWS), test):
+            blocks = [formula.plain(formula.encoder.encode(table)) for table in in_order(data, SELECTION_ROWS)]
+            yield sparse.vstack(blocks, "csr"), self.observed(data)
 
     def _features(self, table: pd.DataFrame) -> tuple[Encoder, list[str], list[str]]:
         """The encoder, and the exact names of the groups and slopes."""
@@ -243,83 +281,65 @@ class Regression(Scenario):
                 raise unknown(kind, absent[0], (each.name for each in known))
         return encoder, groups, slopes
 
-    def _problem(self, table: pd.DataFrame) -> Problem:
-        rows = self.layout.encoder.encode(table)
-        design = arguments.design(Prior(self.layout, self.evidence), rows, gaussian=self.family.noisy)
-        return Problem.of(self, table, self.model(), design, torch.tensor(self.observed(table)))
+    def _problem(self, table: pd.DataFrame, gaussian: GaussianPosterior | None = None) -> Problem:
+        gaussian, formula, (rows, y) = gaussian or self.gaussian, self.formula, self._encoded(table)
+        sampled = {f"{effect.name}.scale": effect.site for effect in formula.effects if effect.sampled}
+        values = formula.scale_sites(gaussian.quadratic.scales)
+        values |= {} if "beta" in formula.sizes else {"beta": np.zeros(0)}
+        fixed = {site: tensor(value) for site, value in values.items() if site not in sampled}
+        centring = {site: tensor(gaussian.centring(site)) for site in sampled.values()}
+        model = Conditioned(self.variant(self.model.program), fixed, centring, formula.spreads)
+        arguments = map(tensor, (formula.features(rows), y.copy(), formula.centre, formula.unit))
+        return Problem.of(self, table, model, *arguments, **self.model.arguments(rows))
 
-    def _absorb(self, evidence: Evidence, data: Data) -> Self:
-        """This scenario with `evidence` and then `data` learned, its new levels included."""
-        layout, given, coverage = self.layout, arguments.matched(self.priors, self.layout), self.coverage
-        for table in self._batches(data):
-            encoder, rows = layout.encoder.grow(table)
-            layout = replace(layout, encoder=encoder)
-            coverage = coverage and coverage.plus(encoder, table, rows, self.terms == "smooth")
-            prior = Prior(layout, evidence.grown(layout, given), given)
-            rounds = 1 if self.family.noisy else 4  # a Gaussian likelihood is its own quadratic
-            with threads_for(len(encoder.numbers)):
-                evidence, _ = settle(prior, rows, self.observed(table), self.family, rounds=rounds)
-        return replace(self, learned=(layout, evidence), coverage=coverage)
+    def _learned(self, posterior: GaussianPosterior, **changes: Any) -> Self:
+        scenario = replace(self, learned=(posterior.model.formula, posterior.quadratic), **changes)
+        vars(scenario)["model"] = posterior.model  # new levels leave nothing more to check
+        return scenario
 
-    def _nudged(self, past: Evidence, data: Data) -> Self | None:
-        """With a few yes/no rows added by expansion alone, which saves Newton's pass. None if that will not do."""
-        if self.family.noisy or self.remainder is None or self.coverage is None or isinstance(data, Batches):
-            return None
-        if len(data) > min(self._batch_rows, self.remainder.rows / 2):
-            return None
-        encoder, rows = self.layout.encoder.grow(data)
-        layout, y = replace(self.layout, encoder=encoder), self.observed(data)
-        given = arguments.matched(self.priors, layout)
-        with threads_for(len(encoder.numbers)):
-            past = past.grown(layout, given)
-            if past.apart:
-                return None
-            before = self.remainder.carried(past.joint, 1 - self.forget)
-            guess = extrapolated(Prior(layout, past, given), rows, y)
-            evidence, remainder = reexpanded(guess, past, before, lambda: [(rows, y)], past.scales)
-        if remainder is None:
-            return None
-        coverage = self.coverage.plus(encoder, data, rows, self.terms == "smooth")
-        return replace(self, learned=(layout, evidence), remainder=remainder, coverage=coverage)
+    def _first_pass(self, posterior: GaussianPosterior, data: Data, guess: bool = False) -> Self:
+        """This scenario with `data` added to `posterior`, its new levels included: by Newton's method, or as a `guess`.
 
-    def _revisit(self, past: Evidence, before: Remainder | None, data: Data, weight: float = 1.0) -> Self:
-        """This scenario after a second look at `data`, which it has just added to `past`.
-
-        Only sampled scales move: the others are part of the model that every method fits.
+        Batches come in random order, since a Gaussian that has seen only one kind of row misjudges the next.
         """
-        layout = self.layout
-        if before is None or self.evidence.apart or arguments.unmatched(self.priors, layout):
-            return replace(self, remainder=None)
-        prior = Prior(layout, self.evidence, arguments.matched(self.priors, layout))
-        before, free = (
-            before.carried(self.evidence.joint, weight),
-            [each.name for each in layout.effects if each.sampled],
-        )
+        coverage, rounds = self.coverage, 1 if self.model.noisy else 4  # a Gaussian likelihood is its own quadratic
+        for table in shuffled(data, self._batch_rows, *self.groups[:1]):
+            encoder, rows = posterior.model.formula.encoder.grow(table)
+            coverage = coverage and coverage.plus(encoder, table, rows, self.terms == "smooth")
+            with threads_for(len(encoder.numbers)):
+                prior, y = posterior.grown(posterior.model.grown(encoder)), self.observed(table)
+                posterior = extrapolated(prior, rows, y) if guess else empirical_bayes(prior, rows, y, None, rounds)[0]
+        return self._learned(posterior, coverage=coverage)
 
-        def rows() -> Iterator[tuple[Encoded, np.ndarray]]:
-            return ((layout.encoder.encode(each), self.observed(each)) for each in in_order(data, self._batch_rows))
+    def _second_pass(
+        self, prior: GaussianPosterior, before: Remainder | None, data: Data, weight: float = 1.0, untuned: bool = False
+    ) -> Self:
+        """This scenario after a second look at `data`, which it has just added to `prior`.
 
-        remainder: Remainder | None
-        with threads_for(len(layout.spreads)):
-            if self.family.noisy:
-                y = self.observed(data)
-                remainder = replace(before, rows=before.rows + len(y), squares=before.squares + float(y @ y))
-                evidence = with_exact_noise(prior, remainder, free)
-            else:
-                evidence, remainder = reexpanded(prior, past.grown(layout, prior.given), before, rows, free)
-        return replace(self, learned=(layout, evidence), remainder=remainder)
+        Unless all are `untuned`, only sampled scales move: the others are part of the model that every method fits.
+        """
+        posterior, formula = self.gaussian, self.formula
+        if before is None or posterior.quadratic.apart or self.model.inexact:
+            return self._learned(posterior, remainder=None)
+        before = before.carried(posterior.quadratic.joint, weight)
+        free = list(prior.quadratic.scales) if untuned else [each.name for each in formula.effects if each.sampled]
+        with threads_for(len(formula.spreads)):
+            if not self.model.noisy:
+                past, parts = prior.grown(self.model).quadratic, partial(in_order, data, self._batch_rows)
+                posterior, remainder = reexpanded(posterior, past, before, lambda: map(self._encoded, parts()), free)
+                return self._learned(posterior, remainder=remainder)
+            y = self.observed(data)
+            squares = before.squares + self.model.squares(y, np.zeros(1))
+            sums = replace(before, rows=before.rows + len(y), squares=squares)
+            return self._learned(with_exact_noise(posterior, sums, free), remainder=sums)
 
-    def _refuse_unmatched_priors(self) -> None:
-        if sites := arguments.unmatched(self.priors, self.layout):
-            raise Unsupported(
-                f"online and update cannot honour the prior on {', '.join(sites)}: they take only a Normal on weights "
-                "and a LogNormal on a category's scale. Give one of those, or fit the rows (or a sample) with nuts."
-            )
+    def _encoded(self, table: pd.DataFrame) -> tuple[Encoded, np.ndarray]:
+        return self.formula.encoder.encode(table), self.observed(table)
+
+    def _require_online(self) -> None:
+        if fault := self.online_fault():
+            raise Unsupported(fault)
 
     @property
     def _batch_rows(self) -> int:
-        return min(_BATCH_ROWS, _BATCH_CELLS // len(self.evidence.information))
-
-    def _batches(self, data: Data) -> Iterator[pd.DataFrame]:
-        """In random order, since a Gaussian that has seen only one kind of row misjudges the next."""
-        return shuffled(data, self._batch_rows, *self.groups[:1])
+        return min(_BATCH_ROWS, _BATCH_CELLS // len(self.gaussian.quadratic.information))

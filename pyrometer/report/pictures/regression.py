@@ -37,8 +37,8 @@ def effects(source: Source, most: int = 9) -> Figure:
     if not terms:
         raise Unsupported("This regression has no term but its intercept.")
     figure, grid = panels(len(terms), 2 if len(terms) == 4 else 3)
-    categories = {effect.name: effect.slope_on for effect in view.scenario.layout.effects}
-    unit = f"effect on {'log ' + text(view.scenario.target, 14) if view.scenario.family.noisy else 'log odds'}"
+    categories = {effect.name: effect.slope_on for effect in view.scenario.formula.effects}
+    unit = f"effect on {'log ' + text(view.scenario.target, 14) if view.scenario.model.noisy else 'log odds'}"
     for axes, term in zip(grid, terms, strict=True):
         tables, lead = {name: each[term] for name, each in curves.items()}, curves[view.lead][term]
         if lead.index.nlevels > 1:

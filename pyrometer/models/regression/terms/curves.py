@@ -1,10 +1,8 @@
-"""Smooth functions of one column or two: linear splines whose heights at the knots have a smooth prior."""
+"""Smooth functions of one column or two: linear splines whose values at the knots have a smooth prior."""
 
-from __future__ import annotations
-
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
+from typing import Self
 
 import numpy as np
 from scipy import sparse
@@ -12,8 +10,6 @@ from scipy import sparse
 from pyrometer.data.encoder import Encoded
 from pyrometer.data.records import stored
 
-_FEW_ROWS = 100  # for which a sparse matrix costs more to make than it saves
-_STACKED_ROWS = 512  # at once, which keeps the work in the cache
 _MASS = 0.2  # a value that this share of rows has, such as "none", may differ by a jump from its neighbour
 
 
@@ -27,7 +23,7 @@ class Axis:
     categorical: bool = False
 
     @classmethod
-    def at_quantiles(cls, rows: Encoded, column: int, count: int, *, tails: bool = True) -> Axis:
+    def at_quantiles(cls, rows: Encoded, column: int, count: int, *, tails: bool = True) -> Self:
         """About `count` knots, closer together in the `tails` so that outliers bend only their own end."""
         values = rows.numbers[:, column]
         distinct, counts = np.unique(values[~np.isnan(values)], return_counts=True)
@@ -53,7 +49,7 @@ class Axis:
         return index, (1 - np.abs(position - index)) * known
 
     def kernel(self, rows: Encoded, reach: float) -> np.ndarray:
-        """The prior covariance of the heights, less their mean over `rows`: Matérn 3/2 in the knots' rank."""
+        """The prior covariance of the knot values, less their mean over `rows`: Matérn 3/2 in the knots' rank."""
         rank = np.linspace(0, 1, len(self.knots))
         distance = np.sqrt(3) * np.abs(rank[:, None] - rank) / reach
         kernel = np.eye(len(rank)) if self.categorical else (1 + distance) * np.exp(-distance)
@@ -65,10 +61,10 @@ class Axis:
 @stored("curve")
 @dataclass(frozen=True)
 class Curve:
-    """f(row) = basis(row) @ loadings @ weights, with weights ~ Normal(0, scale).
+    """f(row) = basis(row) @ loadings @ weights, where `loadings` transforms independent weights to knot values.
 
     Over the training rows f has mean 0 and no straight-line trend, which the intercept and slopes keep, and
-    its prior sd is `scale`. Beyond the outer knots it is constant.
+    unit sd for weights of unit sd. Beyond the outer knots it is constant.
     """
 
     name: str
@@ -76,9 +72,9 @@ class Curve:
     loadings: np.ndarray
 
     @classmethod
-    def over(cls, name: str, axes: tuple[Axis, ...], rows: Encoded, reach: float, rank: int) -> Curve:
+    def over(cls, name: str, axes: tuple[Axis, ...], rows: Encoded, reach: float, rank: int) -> Self:
         """Keeps the `rank` shapes that vary most over the rows, which are uncorrelated there."""
-        basis = _basis(axes, rows)
+        basis = cls(name, axes, np.empty((0, 0))).basis(rows)
         gram = (basis.T @ basis).toarray() / len(rows)
         root = reduce(np.kron, [_root(axis.kernel(rows, reach)) for axis in axes])
         grids = np.meshgrid(*(axis.knots for axis in axes), indexing="ij")
@@ -97,56 +93,13 @@ class Curve:
 
     def basis(self, rows: Encoded) -> sparse.csr_array:
         """(row, knot): a row's weights on the knots around it."""
-        return _basis(self.axes, rows)
-
-    def shapes(self, rows: Encoded) -> np.ndarray:
-        """basis(rows) @ loadings."""
-        if len(rows) > _FEW_ROWS:
-            return self.basis(rows) @ self.loadings
-        index, weight = _locate(self.axes, rows)
-        return np.matmul(weight[:, None], self.loadings[index])[:, 0]
-
-
-class Stack:
-    """The `shapes` of many curves over one number each, side by side, with no pass through Python for each.
-
-    A linear spline is its height at the first knot, plus each rise times the share of its span that is passed.
-    """
-
-    def __init__(self, curves: Sequence[Curve]) -> None:
-        spans, width = max(len(curve.loadings) for curve in curves) - 1, max(curve.size for curve in curves)
-        self.columns = np.array([curve.axes[0].column for curve in curves])
-        self.starts, self.spans = np.zeros((len(curves), spans, 1)), np.ones((len(curves), spans, 1))
-        self.firsts, self.rises = np.zeros((len(curves), width, 1)), np.zeros((len(curves), width, spans))
-        self.used = np.arange(width) < [[curve.size] for curve in curves]
-        for j, curve in enumerate(curves):
-            knots = curve.axes[0].knots
-            self.starts[j, : len(knots) - 1, 0], self.spans[j, : len(knots) - 1, 0] = knots[:-1], np.diff(knots)
-            self.firsts[j, : curve.size, 0] = curve.loadings[0]
-            self.rises[j, : curve.size, : len(knots) - 1] = np.diff(curve.loadings, axis=0).T
-
-    def write(self, rows: Encoded, into: np.ndarray) -> None:
-        """Fill the first columns of `into`, which is (row, weight)."""
-        for start in range(0, len(rows), _STACKED_ROWS):
-            part = slice(start, start + _STACKED_ROWS)
-            values = rows.numbers[part].T[self.columns, None]
-            heights = self.firsts + self.rises @ ((values - self.starts) / self.spans).clip(0, 1)
-            into[part, : self.used.sum()] = np.where(np.isnan(values), 0, heights)[self.used].T
-
-
-def _locate(axes: tuple[Axis, ...], rows: Encoded) -> tuple[np.ndarray, np.ndarray]:
-    index, weight = axes[0].locate(rows)
-    for axis in axes[1:]:
-        inner, share = axis.locate(rows)
-        index = (index[:, :, None] * len(axis.knots) + inner[:, None]).reshape(len(rows), -1)
-        weight = (weight[:, :, None] * share[:, None]).reshape(len(rows), -1)
-    return index, weight
-
-
-def _basis(axes: tuple[Axis, ...], rows: Encoded) -> sparse.csr_array:
-    index, weight = _locate(axes, rows)
-    shape = len(rows), int(np.prod([len(axis.knots) for axis in axes]))
-    return sparse.csr_array((weight.ravel(), index.ravel(), np.arange(len(rows) + 1) * index.shape[1]), shape)
+        index, weight = self.axes[0].locate(rows)
+        for axis in self.axes[1:]:
+            inner, share = axis.locate(rows)
+            index = (index[:, :, None] * len(axis.knots) + inner[:, None]).reshape(len(rows), -1)
+            weight = (weight[:, :, None] * share[:, None]).reshape(len(rows), -1)
+        shape = len(rows), int(np.prod([len(axis.knots) for axis in self.axes]))
+        return sparse.csr_array((weight.ravel(), index.ravel(), np.arange(len(rows) + 1) * index.shape[1]), shape)
 
 
 def _root(kernel: np.ndarray) -> np.ndarray:
