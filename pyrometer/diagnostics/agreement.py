@@ -1,6 +1,7 @@
 """How far one posterior's draws are from a reference's."""
 
 from collections.abc import Mapping
+from itertools import compress
 
 import numpy as np
 import pandas as pd
@@ -11,6 +12,7 @@ from pyrometer.diagnostics.findings import Diagnostics, check
 Sites = Mapping[str, np.ndarray]
 TOLERANCE = 0.15  # of means, in sds, and of sds, unless a method sets its own
 DISAGREEMENTS = ("means_off", "sds_too_small", "sds_too_large", "shape_off", "probabilities_off")
+_MEASURES = ("mean_error", "sd_ratio", "distance", "sd_noise", "escaped")
 _LEVELS = (np.arange(50) + 0.5) / 50
 _MOST_VARIATION = 0.08  # mean total variation over a discrete site
 _HEAVY = 0.8  # the `sd_noise` of a kurtosis of 3.6
@@ -34,36 +36,38 @@ def agreement(draws: Sites, reference: Sites, weights: np.ndarray | None = None)
     the sd of log sd_ratio if the reference had one effective draw. escaped is the reference's share outside the range
     that holds all but 0.2% of the draws.
     """
-    parts = []
+    index: list[str] = []
+    found: dict[str, list[np.ndarray]] = {column: [] for column in ("site", "discrete", *_MEASURES)}
     for name in (name for name in reference if name in draws and draws[name].shape[2:] == reference[name].shape[2:]):
-        shape = reference[name].shape[2:]
         own, other = (
             each[name].reshape(np.prod(each[name].shape[:2]), -1).astype(float) for each in (draws, reference)
         )
         share = np.full(len(other), 1 / len(other)) if weights is None else weights / weights.sum()
-        discrete = bool((other == other.round()).all() and other.size and np.ptp(other) <= 1000)
-        measures = _discrete(own, other, share) if discrete else _continuous(own, other, share)
-        varies = np.ptp(other, axis=0) > 1e-12 * np.abs(other).max(0)
-        table = pd.DataFrame({"site": name, "discrete": discrete, **measures}, labels(name, shape))
-        parts.append(table if discrete else table[varies])
-    columns = ["site", "discrete", "mean_error", "sd_ratio", "distance", "sd_noise", "escaped"]
-    return pd.concat(parts).reindex(columns=columns) if parts else pd.DataFrame(columns=columns)
+        with np.errstate(all="ignore"):  # a guide's draws may overflow, and the reference may be constant
+            discrete = bool((other == other.round()).all() and other.size and np.ptp(other) <= 1000)
+            measures = _discrete(own, other, share) if discrete else _continuous(own, other, share)
+            kept = discrete | (np.ptp(other, axis=0) > 1e-12 * np.abs(other).max(0))
+        index += compress(labels(name, reference[name].shape[2:]), kept)
+        for column, parts in found.items():
+            parts.append(
+                np.broadcast_to({"site": name, "discrete": discrete, **measures}.get(column, np.nan), kept.shape)[kept]
+            )
+    return pd.DataFrame({column: np.concatenate(parts or [[]]) for column, parts in found.items()}, index)
 
 
 def _continuous(own: np.ndarray, other: np.ndarray, share: np.ndarray) -> dict[str, np.ndarray]:
-    with np.errstate(all="ignore"):  # a guide's draws may overflow, and the reference may be constant
-        mean = share @ other
-        squares = np.square(other - mean)
-        sd = np.sqrt(share @ squares)
-        ranked = np.sort(np.ascontiguousarray(own.T))
-        low, high = ranked[:, len(own) // 1000], ranked[:, -1 - len(own) // 1000]
-        return {
-            "escaped": share @ ((other < low) | (other > high)),
-            "mean_error": np.abs(own.mean(0) - mean) / sd,
-            "sd_ratio": own.std(0) / sd,
-            "distance": np.abs(ranked[:, (_LEVELS * len(own)).astype(int)] - _quantiles(other, share)).mean(1) / sd,
-            "sd_noise": np.sqrt(np.maximum(share @ np.square(squares / sd**2) - 1, 0)) / 2,
-        }
+    mean = share @ other
+    squares = np.square(other - mean)
+    sd = np.sqrt(share @ squares)
+    ranked = np.sort(np.ascontiguousarray(own.T))
+    low, high = ranked[:, len(own) // 1000], ranked[:, -1 - len(own) // 1000]
+    return {
+        "escaped": share @ ((other < low) | (other > high)),
+        "mean_error": np.abs(own.mean(0) - mean) / sd,
+        "sd_ratio": own.std(0) / sd,
+        "distance": np.abs(ranked[:, (_LEVELS * len(own)).astype(int)] - _quantiles(other, share)).mean(1) / sd,
+        "sd_noise": np.sqrt(np.maximum(share @ np.square(squares / sd**2) - 1, 0)) / 2,
+    }
 
 
 def _quantiles(draws: np.ndarray, share: np.ndarray) -> np.ndarray:
@@ -81,57 +85,53 @@ def _discrete(own: np.ndarray, other: np.ndarray, share: np.ndarray) -> dict[str
     return {"distance": 1 - np.asarray(overlap)}
 
 
-def heavier(table: pd.DataFrame) -> pd.Series:
-    """The scalars of an `agreement` table whose tails are much heavier in the reference."""
-    return (table.escaped > _ESCAPED[0]) & (table.sd_noise > _HEAVY)
-
-
 def review_agreement(table: pd.DataFrame, source: str, tolerance: float, ess: float, method: str = "") -> Diagnostics:
     """Hold `method`'s `agreement` table to `tolerance`, plus a bounded allowance for the reference's own noise."""
     advice = _ADVICE.get(method, "Try flow, mixture or nuts.")
     if table.empty:
         return check(False, "nothing_shared", f"It shares no quantity with {source}, so it could not be checked.")
-    discrete = table.discrete.astype(bool)
-    variation = table[discrete].groupby("site").distance.mean()
-    found = Diagnostics()
-    if len(variation):
-        found += check(
+    discrete, found = table.discrete.to_numpy(bool), Diagnostics()
+    if discrete.any():
+        variation = table[discrete].groupby("site").distance.mean()
+        found = check(
             variation.max() <= _MOST_VARIATION,
             "probabilities_off",
             f"The probabilities of {variation.idxmax()} are off by {variation.max():.2f} in total variation, against "
             f"{source}. Use nuts or gibbs.",
         )
-    table = table[~discrete].fillna(np.inf).astype(dict.fromkeys(["sd_ratio", "sd_noise"], float))
-    if table.empty:
+    if discrete.all():
         return found
-    noise = 1 / np.sqrt(ess)
+    names, noise = table.index[~discrete], 1 / np.sqrt(ess)
+    error, ratio, distance, sd_noise, escaped = (
+        np.nan_to_num(table[name].to_numpy(float)[~discrete], nan=np.inf, posinf=np.inf) for name in _MEASURES
+    )
     shift = tolerance + min(2.5 * noise, 0.5 * tolerance)
-    limit = tolerance + (2 * noise * table.sd_noise).clip(upper=0.2 * tolerance)
+    limit = tolerance + np.minimum(2 * noise * np.minimum(sd_noise, 1e9), 0.2 * tolerance)
     # Any finite run understates a heavy tail, and so flatters a guide that lacks it.
-    left = max(tolerance, TOLERANCE) * np.interp(table.escaped.astype(float), _ESCAPED, (1, _FLATTERED))
-    limit = limit.mask(heavier(table) & (table.sd_ratio < 1), np.minimum(tolerance, left))
-    excess = np.log(table.sd_ratio.clip(lower=1e-300)) / limit
-    narrow, wide = table.sd_ratio[excess < -1].idxmin() if excess.min() < -1 else excess.idxmin(), excess.idxmax()
+    left = np.minimum(tolerance, max(tolerance, TOLERANCE) * np.interp(escaped, _ESCAPED, (1, _FLATTERED)))
+    excess = np.log(np.maximum(ratio, 1e-300)) / np.where(
+        (escaped > _ESCAPED[0]) & (sd_noise > _HEAVY) & (ratio < 1), left, limit
+    )
+    narrow, wide = np.where(excess < -1, ratio, np.inf).argmin(), excess.argmax()
     found += check(
-        table.mean_error.max() <= shift,
+        error.max() <= shift,
         "means_off",
-        f"Its means are off: {table.mean_error.idxmax()} by {table.mean_error.max():.2f} sd, against {source}. "
-        + advice,
+        f"Its means are off: {names[error.argmax()]} by {error.max():.2f} sd, against {source}. {advice}",
     )
     found += check(
         excess.min() >= -1,
         "sds_too_small",
-        f"Its sds are too small: {(excess < -1).sum()} of {len(table)} are too narrow, and {narrow} "
-        f"has {table.sd_ratio[narrow]:.2f} of its sd under {source}. {advice}",
+        f"Its sds are too small: {(excess < -1).sum()} of {len(names)} are too narrow, and {names[narrow]} "
+        f"has {ratio[narrow]:.2f} of its sd under {source}. {advice}",
     )
     found += check(
         excess.max() <= 1,
         "sds_too_large",
-        f"Its sds are too large: {wide} has {table.sd_ratio[wide]:.2f} times its sd under {source}. {advice}",
+        f"Its sds are too large: {names[wide]} has {ratio[wide]:.2f} times its sd under {source}. {advice}",
     )
     return found + check(
-        not found.ok or table.distance.max() <= shift + tolerance / 3,
+        not found.ok or distance.max() <= shift + tolerance / 3,
         "shape_off",
-        f"Its moments agree with {source}, but the shape of {table.distance.idxmax()} does not (Wasserstein distance "
-        f"{table.distance.max():.2f} sd). {advice}",
+        f"Its moments agree with {source}, but the shape of {names[distance.argmax()]} does not (Wasserstein distance "
+        f"{distance.max():.2f} sd). {advice}",
     )

@@ -1,4 +1,4 @@
-"""Whether Markov chains have mixed, by ArviZ's rank R-hat and effective sample sizes.
+"""Whether Markov chains have mixed, by rank R-hat and effective sample sizes.
 
 Vehtari, Gelman, Simpson, Carpenter and Bürkner (2021), "Rank-normalization, folding, and localization".
 """
@@ -10,10 +10,12 @@ import pandas as pd
 from arviz_stats.base import array_stats
 
 from pyrometer.diagnostics.findings import Diagnostics, check
+from pyrometer.diagnostics.rank_statistics import rank_statistics
 from pyrometer.diagnostics.spread import spread_noise
 
 R_HAT_LIMIT = 1.01
-FEWEST_DRAWS = 4  # ArviZ splits each chain in two, and needs two draws a half
+FEWEST_DRAWS = 4  # each chain is split in two, and a half needs two draws
+_BLOCK = 50_000  # numbers ranked at once, which stay in the cache
 _CUTS = (0.01, 0.05, 0.2, 0.4, 0.6, 0.8, 0.95, 0.99)  # evenly spaced on a normal scale, roughly
 
 
@@ -40,16 +42,14 @@ def mixing(draws: Mapping[str, np.ndarray], superchains: int = 0) -> pd.DataFram
     names, values = columns(draws)
     table = np.full((len(names), 3), np.nan)
     varies = (values != values[:, :1, :1]).any((1, 2))
-    if varies.any() and values.shape[2] >= FEWEST_DRAWS:
+    if varies.any() and values.shape[2] >= FEWEST_DRAWS * (1 + (values.shape[1] == 1)):
         values = values[varies]
         if values.shape[1] == 1:  # R-hat needs two chains, and a lone chain's halves serve
             half = values.shape[2] // 2
             values = values[..., : 2 * half].reshape(-1, 2, half)
         with np.errstate(divide="ignore", invalid="ignore"):  # a chain that is stuck has no variance
-            table[varies, 0] = array_stats.ess(values, method="bulk")
-            table[varies, 1] = array_stats.ess(values, method="tail", prob=(0.05, 0.95))
-            groups = np.arange(values.shape[1]) * superchains // values.shape[1]
-            table[varies, 2] = array_stats.rhat_nested(values, groups) if superchains else array_stats.rhat(values)
+            blocks = np.array_split(values, min(1 + values.size // _BLOCK, len(values)))
+            table[varies] = np.concatenate([rank_statistics(block, superchains) for block in blocks])
     return pd.DataFrame(table, index=names, columns=["ess_bulk", "ess_tail", "r_hat"])
 
 

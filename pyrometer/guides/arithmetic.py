@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any, Literal
 
 import torch
@@ -43,11 +44,10 @@ class Arithmetic(TorchFunctionMode):
             self.widening = before
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, full = kwargs or {}, getattr(func, "__name__", "")
-        name = full.strip("_").removeprefix("special_")
+        kwargs, (name, in_place) = kwargs or {}, _named(getattr(func, "__name__", ""))
         if name in _UNTOUCHED:
             return func(*args, **kwargs)
-        if full in _IN_PLACE or (full.endswith("_") and not full.endswith("__")):
+        if in_place:
             if self.widening != "none" and args and getattr(args[0], "dtype", None) in (torch.float32, torch.float64):
                 args = _cast(args, args[0].dtype, (torch.float32, torch.float64))
             return func(*args, **kwargs)
@@ -63,7 +63,11 @@ class Arithmetic(TorchFunctionMode):
 
     def _widened(self, name: str, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         dtypes = _dtypes(args) | _dtypes(kwargs.values()) if kwargs else _dtypes(args)
-        narrow = dtypes - {torch.float64} if name in _PRODUCTS else dtypes & {torch.float32}
+        narrow = (
+            dtypes - {torch.float64, torch.complex64, torch.complex128}
+            if name in _PRODUCTS
+            else dtypes & {torch.float32}
+        )
         if not narrow or not (torch.float64 in dtypes or self.widening == "all"):
             return args, kwargs
         if self.widening == "mixed" and any(kind in name for kind in _NETWORKS):
@@ -83,6 +87,14 @@ class Noted(Messenger):
         site["infer"] = site["infer"] | {"arithmetic": self.arithmetic}
 
 
+@cache
+def _named(full: str) -> tuple[str, bool]:
+    """An operation's bare name, and whether it works in place."""
+    return full.strip("_").removeprefix("special_"), full in _IN_PLACE or (
+        full.endswith("_") and not full.endswith("__")
+    )
+
+
 def _dtypes(values: Any) -> set[torch.dtype]:
     found = set()
     for value in values:
@@ -90,7 +102,7 @@ def _dtypes(values: Any) -> set[torch.dtype]:
             found.add(value.dtype)
         elif type(value) in (list, tuple):
             found |= _dtypes(value)
-    return {dtype for dtype in found if not dtype.is_complex}
+    return found
 
 
 def _cast(value: Any, dtype: torch.dtype, sources: Any) -> Any:

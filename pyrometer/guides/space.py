@@ -163,6 +163,19 @@ class Space:
         site = self.discrete.get(name) or self.found.observed[name]
         return site["fn"].event_dim, tuple(frame for frame in site["cond_indep_stack"] if frame.vectorized)
 
+    @property
+    def is_fixed(self) -> bool:
+        """Whether every map to a support is known without running the model."""
+        return all(latent.transform is not None for latent in self.latents.values())
+
+    def mapped(self, flats: Tensor) -> dict[str, Tensor]:
+        """The continuous sites at many vectors, if `is_fixed`."""
+        return {
+            name: latent.transform(flats[..., self.spans[name]].reshape(*flats.shape[:-1], *latent.shape).contiguous())
+            for name, latent in self.latents.items()
+            if latent.transform is not None
+        }
+
     def constrain(self, flat: Tensor, centring: Tensor | None = None) -> Placed:
         return self.resolve(Placed(self, flat, centring))
 

@@ -89,12 +89,17 @@ class Approximation(Posterior):
         latents = self.space.latents
         runs_model = self.wanted or self.space.discrete or any(each.transform is None for each in latents.values())
         is_ours = type(self.guide) in GUIDES.values()
-        if runs_model or not latents or not is_ours:
+        if runs_model or not latents or not is_ours or self._draws is not None:
             return self.draws()
         for name, latent in latents.items():  # a support's bounds may be the user's tensors
             latents[name] = replace(latent, transform=deepcopy(latent.transform))
         with self.active():
             return as_chain({name: value[None] for name, value in self.sites().items()})
+
+    def adopt(self, drawn: dict[str, Tensor]) -> None:
+        """Take these as its draws, which spares compiling for them. A draw at which the model raised is NaN."""
+        if self.count >= _DRAWS and not any(each.isnan().any() for each in drawn.values()):
+            self._draws = as_chain(drawn)
 
     def draws(self) -> Sites:
         if self._draws is not None:

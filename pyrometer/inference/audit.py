@@ -67,7 +67,7 @@ def _telling(target: Target, positions: Tensor, sample: Tensor) -> Tensor:
     chosen = [(reach[span].max().item(), int(at[span][reach[span].argmax()])) for span in spans for reach, at in ends]
     most = _MOST_POINTS if target.size <= 5000 else 4
     rows = list(dict.fromkeys(row for _, row in sorted(chosen, reverse=True)))[:most]
-    return torch.cat([sample[:2], positions[rows].double()])
+    return torch.cat([sample[:1], positions[rows].double()])
 
 
 def _plain(target: Target, position: Tensor, space: Space | None = None) -> Plain:

@@ -143,7 +143,7 @@ class Sampler(ABC):
         return Outcome(posterior, diagnostics, chains.tier, chains.reason)
 
     def _mixing(self, draws: Sites, ess: float, last: bool, superchains: int) -> pd.DataFrame:
-        """ArviZ takes milliseconds a scalar, so a look at the likeliest culprits comes first."""
+        """Ranking every scalar takes time, so a look at the likeliest culprits comes first."""
         if not last and sum(values[0, 0].size for values in draws.values()) > _CHECKED // 2:
             glance = suspects(draws, _GLANCED, superchains)
             if not review_mixing(glance, ess, self.r_hat).ok:

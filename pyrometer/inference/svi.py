@@ -13,6 +13,7 @@ from pyrometer.data.records import stored
 from pyrometer.diagnostics.agreement import TOLERANCE
 from pyrometer.errors import InputError, unknown
 from pyrometer.guides import GUIDES, Guide
+from pyrometer.guides.arithmetic import Arithmetic
 from pyrometer.guides.foreign import Foreign
 from pyrometer.guides.frame import Frame
 from pyrometer.guides.space import Space
@@ -87,7 +88,7 @@ class SVI:
     def run(self, problem: Problem, context: Context) -> Outcome:
         moved = problem.to(context.device)
         own = isinstance(self.guide, str | Guide) or (isinstance(self.guide, type) and issubclass(self.guide, Guide))
-        space = space_of(moved, context, wide=own and not self.monitor)
+        space = space_of(moved, context, wide=own)
         guide = self._guide(space, moved)
         guide.require(space)
         batches = Batches(space, self.batch_size)
@@ -95,7 +96,7 @@ class SVI:
         with backward(space):
             guide.setup(space, frames)
         if self.monitor:
-            with torch.no_grad():
+            with torch.no_grad(), Arithmetic(space.widening):
                 self.monitor(guide)
         reseed(context.seed + 1, context.device)  # a Pyro guide draws while it sets itself up, on first use only
         objective = Objective(guide, batches, self.particles, context)
@@ -106,7 +107,8 @@ class SVI:
             posterior = Approximation(objective, vector)
             began = perf_counter()
             reusable = target if target and not space.found.params and not target.batches else None
-            found += judge(self, problem, posterior, reusable, frames)
+            if "interrupted" not in found.codes:
+                found += judge(self, problem, posterior, reusable, frames)
         engine = objective.estimate
         tier = "pyro" if context.engine == "pyro" else engine.tier
         return Outcome(posterior, found, tier, engine.reason, posterior.params, perf_counter() - began)

@@ -271,6 +271,8 @@ class Target:
     def sites(self, positions: Tensor) -> dict[str, np.ndarray]:
         """Every site in the model's own space, from positions shaped (chain, draw, size)."""
         flat = positions.reshape(-1, self.size)
+        if not (self._wanted or self.space.discrete or len(self.hierarchical)) and self.space.is_fixed:
+            return {name: each.numpy(force=True) for name, each in self.space.mapped(positions.double()).items()}
         flat = torch.cat([flat, self.centring.flat.expand(len(flat), -1)], 1) if len(self.hierarchical) else flat
         return {
             name: values.reshape(*positions.shape[:2], *values.shape[1:]).numpy(force=True)

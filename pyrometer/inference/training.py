@@ -14,6 +14,7 @@ from torch import Tensor
 from pyrometer.data.archive import read_archive, write_archive
 from pyrometer.diagnostics.findings import Diagnostics, check
 from pyrometer.errors import InputError
+from pyrometer.guides.arithmetic import Arithmetic
 from pyrometer.guides.foreign import Foreign
 from pyrometer.inference.ascent import Ascent
 from pyrometer.inference.engine import Bundle
@@ -107,7 +108,7 @@ def _reseed(objective: Objective, age: int, rank: int, mirrored: bool = False) -
 def _score(method: SVI, objective: Objective, vector: Tensor) -> float | None:
     if method.monitor is None:
         return None
-    with objective.borrowed(vector), torch.no_grad():
+    with objective.borrowed(vector), torch.no_grad(), Arithmetic(objective.guide.space.widening):
         return method.monitor(objective.guide)
 
 

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyrometer.diagnostics.agreement import agreement, heavier, review_agreement
+from pyrometer.diagnostics.agreement import agreement, review_agreement
 from pyrometer.diagnostics.convergence import columns
 from pyrometer.diagnostics.findings import Diagnostics, check
 from pyrometer.diagnostics.importance import elbo_parts, smoothed
@@ -37,11 +37,11 @@ if TYPE_CHECKING:
 _SHORT = NUTS(ess=400, r_hat=1.03, max_draws=4000, jumps=True)
 _SHORT_BUDGET = 4e11  # operations: under a minute on two cores
 _SHORT_GRADIENTS = 40_000  # what the short run takes on a kind posterior
-_CLEAR = 2 / 3  # of the tolerance; a guide that is neither this far inside nor as far outside is held to a longer run,
+_CLEAR = 2 / 3  # of the tolerance; a guide that passes by less is held to a longer run,
 _LONGER = 16_000  # of this many draws,
 _LONGER_LATENTS, _LONGER_SCALARS = 100, 1000  # unless the model has more than these, deterministic sites included,
 _LONGER_SHARE = 0.01  # or the short run took more than this of its budget
-_WEIGHING_BUDGET = 2e10
+_WEIGHING_BUDGET, _WEIGHED = 2e10, 4000  # operations, and draws
 _CHECKED_UP_TO = 5000  # latents
 _MISSED_VARIANCE = 0.1  # that a mode which the guide leaves out may add
 _CLOSE = 0.05  # reweighting understates an error, so it grants `ok` only within this
@@ -101,7 +101,7 @@ def _weighed(posterior: Approximation) -> tuple[Sites, Tensor, np.ndarray, bool]
     work = objective.estimate.work * batches.steps_a_pass / 2
     exact = not batches.sizes or (not plain and work < _WEIGHING_BUDGET / 400)
     small = space.size <= (200 if plain else _CHECKED_UP_TO)
-    count = int(np.clip(_WEIGHING_BUDGET / max(work, 1), 400, 2000 if plain else 4000)) if small and exact else 16
+    count = int(np.clip(_WEIGHING_BUDGET / max(work, 1), 400, 2000 if plain else _WEIGHED)) if small and exact else 16
 
     def one() -> dict[str, Tensor]:
         chosen = {
@@ -114,9 +114,12 @@ def _weighed(posterior: Approximation) -> tuple[Sites, Tensor, np.ndarray, bool]
         flat = space.unconstrain(values) if space.size else terms[:0]
         return space.complete(values, posterior.wanted) | {TERMS: terms, FLAT: flat}
 
-    drawn = posterior.sample(one, min(count, posterior.count), stream=3)
-    terms, flat = drawn.pop(TERMS).numpy(force=True).T, drawn.pop(FLAT, torch.zeros(0))
-    return as_chain(drawn), flat, terms, small and exact
+    final = count == _WEIGHED  # cheap enough for these to be the fit's own draws too
+    drawn = posterior.sample(one, posterior.count if final else min(count, posterior.count), stream=3)
+    terms, flat = drawn.pop(TERMS)[:count].numpy(force=True).T, drawn.pop(FLAT, torch.zeros(0))[:count]
+    if final:
+        posterior.adopt(drawn)
+    return as_chain({name: each[:count] for name, each in drawn.items()}), flat, terms, small and exact
 
 
 def _target(posterior: Approximation) -> Target | None:
@@ -209,16 +212,15 @@ def _against_short_run(
         reference = run.draw(chains, problem, target.context, _SHORT.r_hat)
         if not reference.diagnostics.ok:
             failure = reference.diagnostics.problems[0]
-            if failure.code in CAUSES - {"discontinuous", "step_collapsed"}:  # the model's, whatever the method
+            if failure.code in {*CAUSES, "interrupted"} - {"discontinuous", "step_collapsed"}:  # not NUTS's own
                 return Diagnostics((failure,))
             return check(False, "unchecked", f"It could not be checked, as {source} from its draws failed. {failure}")
         table = agreement(own, identified(problem, reference.posterior.draws()))
         ess = reference.diagnostics.figures["ess_bulk"] if run is _SHORT else np.inf
         found = review_agreement(table, source, method.tolerance, ess, method.name)
         # A short run sees little of a heavy tail, which flatters a narrow guide. So a longer one settles a close call.
-        clear = review_agreement(table, source, _CLEAR * method.tolerance, np.inf).ok and not heavier(table).any()
-        close = found.ok or review_agreement(table, source, method.tolerance / _CLEAR, ess).ok
+        clear = not found.ok or review_agreement(table, source, _CLEAR * method.tolerance, np.inf).ok
         affordable = target.size <= _LONGER_LATENTS and len(table) <= _LONGER_SCALARS
-        if clear or not close or not affordable or chains.exhausted(_LONGER_SHARE):
+        if clear or not affordable or chains.exhausted(_LONGER_SHARE):
             break
     return found

@@ -5,11 +5,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from arviz_stats.base import array_stats
+from scipy.signal import lfilter
 
 import pyrometer
 from pyrometer.diagnostics.convergence import review_mixing, suspects
 from pyrometer.diagnostics.findings import check
 from pyrometer.diagnostics.hamiltonian import review_divergences, review_energy
+from pyrometer.diagnostics.rank_statistics import rank_statistics
 
 
 def test_a_problem_is_a_sentence_that_keeps_its_code():
@@ -52,3 +55,18 @@ def test_a_spread_that_a_few_draws_decide_is_not_pinned_down():
     far = np.where(rng.random((8, 500)) < 0.16, 1000 * rng.lognormal(size=(8, 500)), 0)
     assert review_mixing(suspects({"x": rng.normal(size=(8, 500)) + far}, 100), 1000).codes == {"spread_unsettled"}
     assert review_mixing(suspects({"x": rng.standard_cauchy((8, 500))}, 100), 1000).ok
+
+
+@pytest.mark.parametrize(
+    ("chains", "draws", "superchains"), [(2, 4, 0), (4, 7, 0), (3, 101, 0), (8, 500, 0), (16, 30, 4)]
+)
+def test_the_rank_statistics_are_arvizs(chains, draws, superchains):
+    noise = np.random.default_rng(draws).normal(size=(7, chains, draws))
+    slow, antithetic = (lfilter([1], [1, -memory], noise[0]) for memory in (0.95, -0.7))
+    apart, rare = noise[2] + np.arange(chains)[:, None], noise[3] > np.quantile(noise[3], 0.97)
+    values = np.stack([noise[1], slow, antithetic, apart, rare, noise[4].round(), noise[5] / noise[6]])
+    groups = np.arange(chains) * superchains // chains
+    with np.errstate(all="ignore"):
+        r_hat = array_stats.rhat_nested(values, groups) if superchains else array_stats.rhat(values)
+        sizes = array_stats.ess(values, method="bulk"), array_stats.ess(values, method="tail", prob=(0.05, 0.95))
+        np.testing.assert_allclose(rank_statistics(values, superchains), np.column_stack([*sizes, r_hat]), rtol=1e-9)

@@ -17,8 +17,8 @@ RANK = """
 import json, os, sys, torch
 import pyrometer as pmr
 from tests import zoo
-def fitted(monitor=lambda guide: None, **settings):  # always, as a monitored model runs in its own dtype
-    method = pmr.SVI("full_rank", batch_size=5, steps=1500, distributed=True, check=False, monitor=monitor, **settings)
+def fitted(**settings):
+    method = pmr.SVI("full_rank", batch_size=5, steps=1500, distributed=True, check=False, **settings)
     return pmr.fit(zoo.mild_regression(20, prior_sd=0.3).problem, method).posterior.moments("beta")
 mean, sd = fitted()
 checkpoint, windows = sys.argv[1] + ".checkpoint", [None] * 4
