@@ -176,6 +176,22 @@ def test_what_a_gaussian_cannot_hold_is_refused_online(old, new, culprit, edit):
         pmr.fit(edited, "online")
 
 
+def test_a_prior_on_sigma_that_matters_is_not_ok_online(edit):
+    edit("house_prices", "dist.HalfNormal(spread)", "dist.HalfNormal(spread / 100)")
+    fit = pmr.fit(problem("house_prices", slice(700)), "online")
+    assert not fit.diagnostics.ok and not fit.update(TABLES["house_prices"][700:]).diagnostics.ok
+
+
+def test_another_link_is_followed(edit):
+    edit("credit_risk", "logits=logits", "(logits / 2).erf() / 2 + 0.5")
+    nuts, online = (pmr.fit(problem("credit_risk"), method) for method in ("nuts", "online"))
+    for fit in (nuts, online):
+        assert fit.diagnostics.ok
+        assert fit.predict(TABLES["credit_risk"])["mean"].mean() == pytest.approx(
+            TABLES["credit_risk"].default.mean(), rel=0.01
+        )
+
+
 def test_an_unseen_level_gets_the_models_prior(edit):
     edit("ctr", "dist.Normal(0, scale)", "dist.Normal(1, 3 * scale)")
     fit = pmr.fit(problem("ctr"), "online")

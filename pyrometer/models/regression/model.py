@@ -44,10 +44,11 @@ class Model(Likelihood):
             categories[effect.name] = formula.sizes[effect.site], torch.tensor(level), multiplier
         if formula.curves:
             basis = sparse.hstack([curve.basis(rows) for curve in formula.curves], "csr")
-            used = np.flatnonzero(basis.sum(0))  # much of a surface has no rows near it
-            basis, transform = basis[:, used], block_diag(*(curve.loadings for curve in formula.curves))[used]
-            # The engine reduces a Gaussian likelihood's rows by QR, at a cost that depends only on the columns.
-            pair = (basis @ transform, np.eye(transform.shape[1])) if self.noisy else (basis.toarray(), transform)
+            transform = block_diag(*(curve.loadings for curve in formula.curves))
+            if self.noisy:  # the engine reduces such rows by QR, at a cost that depends only on the columns
+                pair = basis @ transform, np.eye(transform.shape[1])
+            else:  # it skips the basis's zeros, and much of a surface has no rows near it
+                pair = basis[:, used := np.flatnonzero(basis.sum(0))].toarray(), transform[used]
             splines = *map(tensor, pair), tensor(block_diag(*(np.ones((curve.size, 1)) for curve in formula.curves)))
         return {"categories": categories, "splines": splines}
 

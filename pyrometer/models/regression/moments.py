@@ -101,16 +101,16 @@ class Moments(Posterior):
 
     def terms(self, formula: Formula, rows: Encoded, places: Mapping[str, np.ndarray | slice]) -> np.ndarray:
         """(mean or variance, row, term), for terms at these `places` in the dense block. `WHOLE` is the predictor."""
-        found = np.zeros((2, len(rows), len(places)))
+        found, numbers = np.zeros((2, len(rows), len(places))), slices(dict.fromkeys(formula.spreads, 1))
         for part in (slice(start, start + _CHUNK) for start in range(0, len(rows), _CHUNK)):
             design, chunk = formula.design(rows[part], self.joint), rows[part]
             # An empty cell, in a column that had none in training, may have been any value.
             unknown = np.isnan(chunk.numbers) * np.square(self.mean[1 : 1 + len(formula.spreads)])
             unknown[:, formula.gaps] = 0
             for j, (name, own) in enumerate(places.items()):
-                x, numbers = design[:, own], [name in (WHOLE, each) for each in formula.spreads]
+                x, blanks = design[:, own], unknown if name == WHOLE else unknown[:, numbers.get(name, slice(0))]
                 variance = np.einsum("ij,ij->i", x @ self.covariance[own][:, own], x).clip(0)
-                found[:, part, j] = x @ self.mean[own], variance + unknown[:, numbers].sum(1)
+                found[:, part, j] = x @ self.mean[own], variance + blanks.sum(1)
                 for effect in (each for each in formula.effects if name in (WHOLE, each.name)):
                     level, value = effect.locate(chunk)
                     known = self.apart[effect.site][:, level] if effect.site in self.apart else 0

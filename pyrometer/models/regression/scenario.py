@@ -116,7 +116,7 @@ class Regression(Scenario):
         model.check(self.fingerprint)
         return model
 
-    @property
+    @cached_property
     def gaussian(self) -> GaussianPosterior:
         assert self.learned is not None
         return GaussianPosterior(self.model, self.learned[1])
@@ -294,7 +294,7 @@ class Regression(Scenario):
 
     def _learned(self, posterior: GaussianPosterior, **changes: Any) -> Self:
         scenario = replace(self, learned=(posterior.model.formula, posterior.quadratic), **changes)
-        vars(scenario)["model"] = posterior.model  # new levels leave nothing more to check
+        vars(scenario).update(model=posterior.model, gaussian=posterior)  # new levels leave nothing more to check
         return scenario
 
     def _first_pass(self, posterior: GaussianPosterior, data: Data, guess: bool = False) -> Self:

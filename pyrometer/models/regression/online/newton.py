@@ -53,17 +53,14 @@ def assumed_density_update(
 ) -> tuple[GaussianPosterior, np.ndarray]:
     """`prior` with these rows added, and their fitted predictor. `start` is a guess at that."""
     batch, model, noise = _Batch(prior, rows), prior.model, prior.quadratic.noise
-    theta, u = batch.theta, batch.u
-    fitted = batch.predictor(theta, u)
-    guess = fitted if start is None else start
-    _, weight = model.derivatives(y, guess, np.zeros(len(y)), noise)
+    theta, u, fitted = batch.theta, batch.u, batch.predictor(batch.theta, batch.u)
+    _, weight = model.derivatives(y, fitted if start is None else start, np.zeros(len(y)), noise)
     basis, curvature = weight, batch.curvature(weight)
     inverse = invert(curvature)
     if start is not None:  # one step of reweighted least squares from there
         gradient, _ = model.derivatives(y, start, batch.variance(weight, curvature), noise)
         d_theta, d_u, _ = batch.step(theta, u, gradient + weight * (start - fitted), weight, inverse)
-        theta, u = theta + d_theta, u + d_u
-        fitted = batch.predictor(theta, u)
+        theta, u, fitted = theta + d_theta, u + d_u, fitted + batch.predictor(d_theta, d_u)
     for count in range(MOST_STEPS):
         if count < _FREE_STEPS:
             variance = batch.variance(weight, curvature)
@@ -74,7 +71,7 @@ def assumed_density_update(
         d_theta, d_u, gain = batch.step(theta, u, gradient, weight, inverse)
         change, length = batch.predictor(d_theta, d_u), 1.0
         converged = gain < 0.05 + 1e-5 * len(u)  # `gain` is the squared length of the step, in posterior sds
-        if not converged:  # Armijo's backtracking
+        if not (converged or model.noisy):  # Armijo's backtracking, which a quadratic does not need
             before = model.loss(y, fitted, variance, noise) + batch.penalty(theta, u)
             while length > 1e-9 and before - length * gain / 4 < (
                 model.loss(y, fitted + length * change, variance, noise)
@@ -130,7 +127,9 @@ class _Batch:
         return self.u_precision + self.z_squared.T @ weight
 
     def variance(self, weight: np.ndarray, curvature: np.ndarray) -> np.ndarray:
-        """Of each row's predictor, as if the weights were independent."""
+        """Of each row's predictor, as if the weights were independent. A Gaussian's derivatives do not depend on it."""
+        if self.prior.model.noisy:
+            return np.zeros(len(weight))
         joint = np.einsum("ij,ij,j->i", self.x, self.x, 1 / np.diag(curvature))
         return joint + self.z_squared @ (1 / self.diagonal(weight))
 

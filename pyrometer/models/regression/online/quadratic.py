@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
-from scipy.linalg import cho_factor, cho_solve
+from scipy.linalg import cholesky, lapack
 
 from pyrometer.data.records import stored
 from pyrometer.models.regression.model import Gaussian, Model
@@ -167,4 +167,5 @@ class GaussianPosterior:
 
 def invert(matrix: np.ndarray) -> np.ndarray:
     """Of a positive definite matrix."""
-    return cho_solve(cho_factor(matrix, check_finite=False), np.eye(len(matrix)), check_finite=False)
+    upper, _ = lapack.dpotri(cholesky(matrix, check_finite=False))
+    return upper + np.triu(upper, 1).T
