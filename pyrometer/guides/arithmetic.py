@@ -10,10 +10,11 @@ from pyro.poutine.messenger import Messenger
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from pyrometer.guides.tails import Tails
+from pyrometer.guides.tails import SOURCES, Tails
 
 Widening = Literal["none", "mixed", "all"]
 _UNTOUCHED = {"get", "set", "size", "dim", "len", "numel", "requires_grad", "grad", "backward", "is_floating_point"}
+_NUMBERS = (int, float)
 _IN_PLACE = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__ipow__"}
 _PRODUCTS = {"matmul", "rmatmul", "mm", "mv", "bmm", "dot", "inner", "linear", "einsum", "tensordot"}
 _BLANKS = {"zeros", "ones", "empty", "full", "float"}  # through which a latent could pass into float32
@@ -44,9 +45,17 @@ class Arithmetic(TorchFunctionMode):
             self.widening = before
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, (name, in_place) = kwargs or {}, _named(getattr(func, "__name__", ""))
+        kwargs, (name, in_place, notable) = kwargs or {}, _named(getattr(func, "__name__", ""))
         if name in _UNTOUCHED:
             return func(*args, **kwargs)
+        if not (notable or kwargs or self.absorbing):
+            for arg in args:  # most calls need nothing, and a long loop makes thousands
+                if type(arg) not in _NUMBERS and (
+                    getattr(arg, "dtype", None) is not torch.float64 or id(arg) in self.tails.splits
+                ):
+                    break
+            else:
+                return func(*args)
         if in_place:
             if self.widening != "none" and args and getattr(args[0], "dtype", None) in (torch.float32, torch.float64):
                 args = _cast(args, args[0].dtype, (torch.float32, torch.float64))
@@ -88,11 +97,11 @@ class Noted(Messenger):
 
 
 @cache
-def _named(full: str) -> tuple[str, bool]:
-    """An operation's bare name, and whether it works in place."""
-    return full.strip("_").removeprefix("special_"), full in _IN_PLACE or (
-        full.endswith("_") and not full.endswith("__")
-    )
+def _named(full: str) -> tuple[str, bool, bool]:
+    """An operation's bare name, whether it works in place, and whether it matters even on float64 alone."""
+    name = full.strip("_").removeprefix("special_")
+    in_place = full in _IN_PLACE or (full.endswith("_") and not full.endswith("__"))
+    return name, in_place, name in _BLANKS or name in SOURCES
 
 
 def _dtypes(values: Any) -> set[torch.dtype]:

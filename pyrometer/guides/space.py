@@ -1,7 +1,7 @@
 """A model as a density over one flat unconstrained vector."""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from copy import copy
 from dataclasses import replace
@@ -186,7 +186,7 @@ class Space:
             for name, latent in missing.items():
                 placed.map(name, latent.transform, self.part(placed.flat, name))
         else:
-            with poutine.block(), rows(), self.enumeration(), placed:
+            with poutine.block(), rows(), self.enumeration(), placed, _Until(missing):
                 self.call()
         return placed
 
@@ -194,9 +194,10 @@ class Space:
         """The vector at which the continuous sites take `values`."""
         transforms: dict[str, Any] = {name: latent.transform for name, latent in self.latents.items()}
         if None in transforms.values():
-            with poutine.block(), rows():
-                sites = self.trace(poutine.condition(data=dict(values))).nodes
-            transforms = {name: to_support(sites[name]["fn"]) for name in transforms}
+            given = poutine.condition(data=dict(values))
+            with poutine.block(), rows(), poutine.trace() as tracer, self.enumeration(), given, _Until(transforms):
+                self.call()
+            transforms = {name: to_support(tracer.trace.nodes[name]["fn"]) for name in transforms}
         return torch.cat([transform.inv(values[name]).flatten().double() for name, transform in transforms.items()])
 
     def complete(self, values: Mapping[str, Tensor], wanted: list[str]) -> dict[str, Tensor]:
@@ -334,6 +335,26 @@ def _one_hot(value: Tensor, support: Tensor, site: Site) -> Tensor:
 
 
 _PARALLEL = {"enumerate": "parallel", "expand": False}
+
+
+class _Until(Messenger):
+    """Ends a run once it has met these sites, and so spares it the likelihood."""
+
+    class Met(BaseException):
+        """No `except Exception` in a model holds it up."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        super().__init__()
+        self.left = set(names)
+
+    def __exit__(self, kind: Any, *rest: Any) -> bool:
+        super().__exit__(kind, *rest)
+        return kind is self.Met
+
+    def _pyro_post_sample(self, site: Site) -> None:
+        self.left.discard(site["name"])
+        if not self.left:
+            raise self.Met
 
 
 class _Mark(Messenger):

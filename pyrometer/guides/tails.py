@@ -5,9 +5,8 @@ numbers, which is all that torch's cdfs and their users do with it. A split is c
 """
 
 from collections.abc import Callable
-from functools import cache
 from math import sqrt
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,13 +15,18 @@ Parts = tuple[Tensor, Tensor]
 _VIEWS = {"expand", "expand_as", "getitem", "reshape", "view", "squeeze", "unsqueeze", "contiguous", "clone", "double"}
 
 
-class Split(NamedTuple):
+class Split:
     """`parts()` sum to `tensor`. Every positive latent is an exp, so its split is `weak`: read by 1 - exp alone."""
 
-    tensor: Tensor
-    version: int
-    parts: Callable[[], Parts]
-    weak: bool
+    __slots__ = ("known", "make", "tensor", "version", "weak")
+
+    def __init__(self, tensor: Tensor, make: Callable[[], Parts], weak: bool) -> None:
+        self.tensor, self.version, self.make, self.weak = tensor, tensor._version, make, weak
+        self.known: Parts | None = None
+
+    def parts(self) -> Parts:
+        self.known = self.known or self.make()
+        return self.known
 
 
 def least_probability(dtype: torch.dtype) -> float:
@@ -43,7 +47,7 @@ def _switched(test: Tensor, whole: float, rest: Tensor, otherwise: Tensor) -> Pa
     return whole * test.to(rest.dtype), torch.where(test, rest, otherwise)
 
 
-_SOURCES: dict[str, Callable[..., Parts]] = {
+SOURCES: dict[str, Callable[..., Parts]] = {
     "sigmoid": _symmetric(torch.sigmoid),
     "expit": _symmetric(torch.sigmoid),
     "ndtr": _symmetric(lambda x: torch.erfc(-x / sqrt(2)) / 2),
@@ -58,7 +62,7 @@ class Tails:
     """Follows splits through one run of a model."""
 
     names = frozenset(
-        {*_SOURCES, *_VIEWS, "broadcast_tensors", "neg", "mul", "rmul", "div", "truediv", "clamp", "log1p", "logit"}
+        {*SOURCES, *_VIEWS, "broadcast_tensors", "neg", "mul", "rmul", "div", "truediv", "clamp", "log1p", "logit"}
         | {"add", "radd", "sub", "rsub"}
     )
 
@@ -70,7 +74,7 @@ class Tails:
         return split if split and split.version == value._version else None
 
     def keep(self, tensor: Tensor, parts: Callable[[], Parts], weak: bool = False) -> Tensor:
-        self.splits[id(tensor)] = Split(tensor, tensor._version, cache(parts), weak)
+        self.splits[id(tensor)] = Split(tensor, parts, weak)
         return tensor
 
     def __call__(self, name: str, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
@@ -80,7 +84,7 @@ class Tails:
         result = func(*args, **kwargs)
         if kwargs or torch.is_inference_mode_enabled():  # whose tensors keep no version
             return result
-        if name in _SOURCES:
+        if name in SOURCES:
             return self._source(name, args, result)
         if name == "broadcast_tensors":
             for each, given in zip(result, args, strict=True):
@@ -107,7 +111,7 @@ class Tails:
 
         def parts() -> Parts:
             intact = versions == [arg._version for arg in args]
-            return _SOURCES[name](*args) if intact else (torch.zeros_like(result), result)
+            return SOURCES[name](*args) if intact else (torch.zeros_like(result), result)
 
         if name == "ndtr":  # torch's own is (1 + erf) / 2
             result = torch.add(*parts())

@@ -40,8 +40,11 @@ class Plain(NamedTuple):
     error: Exception | None = None
 
 
-def audit(target: Target, positions: Tensor) -> Diagnostics:
-    """Look at and around `positions`, shaped (..., size). Raises `Refit` where another way of running would serve."""
+def audit(target: Target, positions: Tensor, again: bool = False) -> Diagnostics:
+    """Look at and around `positions`, shaped (..., size). Raises `Refit` where another way of running would serve.
+
+    `again`: other draws of the same chains have passed, so only the posterior's edges are left to see.
+    """
     positions = positions.reshape(-1, target.size)
     if len(positions) < 2:
         return Diagnostics()
@@ -49,7 +52,7 @@ def audit(target: Target, positions: Tensor) -> Diagnostics:
         torch.default_generator.manual_seed(0)
         sample = positions[torch.randint(len(positions), (_probe_count(target),))].double()
         points = _telling(target, positions, sample)
-        reviews = (_review_propriety, _review_points, _review_edges, _review_resolution)
+        reviews = (_review_propriety, *[_review_points] * (not again), _review_edges, _review_resolution)
         return next((found for review in reviews if not (found := review(target, sample, points)).ok), Diagnostics())
 
 

@@ -82,6 +82,7 @@ class NUTS(Sampler):
 class NutsChains(Joinable):
     pace = 1
     smooth = gives_up = True
+    audited = False
 
     def __init__(
         self,
@@ -184,7 +185,8 @@ class NutsChains(Joinable):
         return True
 
     def review(self, kept: Record) -> Diagnostics:
-        audited = audit(self.target, kept["position"]) if self.stall.ok else self.stall
+        audited = audit(self.target, kept["position"], self.audited) if self.stall.ok else self.stall
+        self.audited = audited.ok
         positions, kept = kept["position"].numpy(force=True), _statistics(kept)
         traces = {name: kept[name].numpy(force=True) for name in ("log_density", "energy", "steps")}
         traces["diverging"] = kept["diverged"].numpy(force=True) > 0

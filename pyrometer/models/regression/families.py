@@ -6,7 +6,6 @@ distribution are its own, and derivatives come from that distribution's `log_pro
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from threading import RLock
 from typing import Any
 
 import numpy as np
@@ -18,13 +17,13 @@ from pyro.poutine.util import site_is_subsample
 from torch.distributions import Distribution, Normal, transform_to
 
 from pyrometer.errors import InputError
+from pyrometer.inference.turns import turn
 from pyrometer.models.regression.terms.formula import Formula
 
 TARGET, OTHERS = "(target)", "(others)"
 _NODES, _WEIGHTS = hermegauss(5)  # the usual probit shortcut, in place of quadrature, overstates rare events
 _WEIGHTS /= _WEIGHTS.sum()
 _CHUNK = 16_384  # rows, whose nodes then stay in the cache
-_STACK = RLock()  # Pyro has one stack of handlers for all threads, and a server predicts on several
 
 
 def tensor(values: Any) -> torch.Tensor:
@@ -72,7 +71,7 @@ class Likelihood:
 
     def sites(self, values: Mapping[str, Any], x: np.ndarray, y: np.ndarray, **terms: Any) -> dict[str, Any]:
         """The program's sites at `values`, with the rest at `values[OTHERS]` (or 0) in their unconstrained space."""
-        with _STACK, pyro.validation_enabled(False), _Recorder(values, tensor(y), {}) as recorder:
+        with turn(), pyro.validation_enabled(False), _Recorder(values, tensor(y), {}) as recorder:
             self.program(tensor(x), recorder.target, tensor(self.formula.centre), tensor(self.formula.unit), **terms)
         if TARGET not in recorder.sites:
             raise refusal("no site observes the target as it is given")
