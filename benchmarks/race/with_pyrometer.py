@@ -25,8 +25,8 @@ def vi(name, problem, family, rate, seed, report):
         if family == "normal":
             return places, guide.loc.numpy(), guide.scale.numpy()
         fitted = guide.gaussian
-        factor = fitted.frame.spread((fitted.log_stretch.exp()[:, None] * fitted.unit_lower()).T).T
-        return places, fitted.frame(fitted.shift).numpy(), factor.numpy()
+        factor = fitted.mode.whitening.forward((fitted.log_stretch.exp()[:, None] * fitted.unit_lower()).T).T
+        return places, fitted.mode(fitted.shift).numpy(), factor.numpy()
 
     fit = pyrometer.api.fit(problem, pmr.SVI(family, monitor=lambda guide: report(lambda: gaussian(guide))), seed=seed)
     return fit.seconds - fit.check_seconds, fit.check_seconds

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from itertools import compress
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -48,11 +49,10 @@ def agreement(draws: Sites, reference: Sites, weights: np.ndarray | None = None)
             measures = _discrete(own, other, share) if discrete else _continuous(own, other, share)
             kept = discrete | (np.ptp(other, axis=0) > 1e-12 * np.abs(other).max(0))
         index += compress(labels(name, reference[name].shape[2:]), kept)
+        columns: dict[str, Any] = {"site": name, "discrete": discrete, **measures}
         for column, parts in found.items():
-            parts.append(
-                np.broadcast_to({"site": name, "discrete": discrete, **measures}.get(column, np.nan), kept.shape)[kept]
-            )
-    return pd.DataFrame({column: np.concatenate(parts or [[]]) for column, parts in found.items()}, index)
+            parts.append(np.broadcast_to(columns.get(column, np.nan), kept.shape)[kept])
+    return pd.DataFrame({column: np.concatenate(parts or [np.empty(0)]) for column, parts in found.items()}, index)
 
 
 def _continuous(own: np.ndarray, other: np.ndarray, share: np.ndarray) -> dict[str, np.ndarray]:

@@ -19,8 +19,8 @@ def review_temperature(positions: np.ndarray, gradients: np.ndarray, overflows: 
     """Both arrays are (chain, draw, coordinate)."""
     with np.errstate(all="ignore"):
         heat = -(positions - positions.mean((0, 1))) * gradients
-        pull = gradients / np.sqrt(np.square(gradients).mean((0, 1)))
-    if overflows or not np.isfinite(heat + pull).all() or positions.shape[1] < 8:
+        score = gradients / np.sqrt(np.square(gradients).mean((0, 1)))
+    if overflows or not np.isfinite(heat + score).all() or positions.shape[1] < 8:
         return check(False, "blew_up", f"The chains blew up, or are too short to check for bias. {_ADVICE}")
 
     def beyond_noise(values: np.ndarray, expected: float) -> float:
@@ -32,7 +32,7 @@ def review_temperature(positions: np.ndarray, gradients: np.ndarray, overflows: 
     even = beyond_noise(heat.mean(2, keepdims=True), 1) <= _OVERALL and beyond_noise(heat, 1) <= _SINGLE
     even &= temperatures.mean() < _RUNAWAY  # chains that are flying apart make their own noise enormous
     return Diagnostics(figures={"temperature": float(temperatures.mean())}) + check(
-        even and beyond_noise(pull, 0) <= _SHIFT,
+        even and beyond_noise(score, 0) <= _SHIFT,
         "temperature",
         f"The draws are biased: their temperature is {temperatures.mean():.2f}, and {worst:.2f} in the worst "
         f"direction, where it should be 1. {_ADVICE}",

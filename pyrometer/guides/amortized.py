@@ -9,13 +9,13 @@ from torch.utils._pytree import tree_leaves
 
 from pyrometer.errors import InputError, Unsupported
 from pyrometer.guides.base import Guide, Step, standard_log_density
-from pyrometer.guides.frame import Frame
 from pyrometer.guides.full_rank import Gaussian
 from pyrometer.guides.gumbel import Choices, hard
 from pyrometer.guides.joint import Joint
 from pyrometer.guides.placed import Placed
 from pyrometer.guides.plates import rows
 from pyrometer.guides.space import Space
+from pyrometer.guides.whitening import Mode
 
 _PACE = 0.3  # a network's output moves by the sum of its weights' steps, so they take shorter ones
 
@@ -70,17 +70,17 @@ class Amortized(Guide):
         parts = [*observed, *(each for each in given if each.shape[:1] == (count,))]
         return torch.cat([each.detach().reshape(count, -1).double() for each in parts], 1).nan_to_num(0)
 
-    def build(self, frames: Sequence[Frame]) -> None:
-        space, frame, features = self.space, frames[0], self._features(self.space)
+    def build(self, modes: Sequence[Mode]) -> None:
+        space, mode, features = self.space, modes[0], self._features(self.space)
         spread = features.std(0, correction=0)
         self.centre, self.unit = nn.Buffer(features.mean(0)), nn.Buffer(torch.where(spread > 0, spread, 1))
         self.features = (features - self.centre) / self.unit
         self.shared = [name for name in space.latents if name not in self.local]
         kept = space.flat(lambda latent: torch.tensor(self.plate not in latent.frames)).bool()
-        sd = frame.conditional_sd()
-        factor = torch.linalg.qr(frame.factor[kept].T).R.T if frame.dense and kept.any() else sd[kept]
-        self.gaussian = Gaussian(Frame(frame.loc[kept], factor, frame.shrink), correlated=0 < int(kept.sum()) <= 100)
-        starts = self._starts(frame.loc, (sd * frame.shrink).log())
+        sd = mode.conditional_sd()
+        factor = torch.linalg.qr(mode.factor[kept].T).R.T if mode.whitening.dense and kept.any() else sd[kept]
+        self.gaussian = Gaussian(Mode(mode.loc[kept], factor, mode.shrink), correlated=0 < int(kept.sum()) <= 100)
+        starts = self._starts(mode.loc, (sd * mode.shrink).log())
         self.shapes = [each.shape[1:] for each in starts]
         wanted = torch.cat([each.reshape(len(features), -1) for each in starts], 1)
         # The network adds to the best linear map from features to the start, in units of each output's own size.
@@ -143,7 +143,7 @@ class Amortized(Guide):
             self._map(placed, name, (loc + deviation).movedim(0, self._row_dim(name)))
         log_q, placed.log_jacobian = (scale * log_q + self.gaussian.log_density(whitened), scale * placed.log_jacobian)
         sizes = [self.space.latents[name].shape.numel() for name in self.shared]
-        for name, free in zip(self.shared, self.gaussian.frame(whitened).split(sizes) if sizes else [], strict=True):
+        for name, free in zip(self.shared, self.gaussian.mode(whitened).split(sizes) if sizes else [], strict=True):
             self._map(placed, name, free.reshape(self.space.latents[name].shape))
         logits = {name: next(outputs).movedim(0, self.plate.dim - 1).log_softmax(-1) for name in self.choices}
         return placed, log_q, logits, scale

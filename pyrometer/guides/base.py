@@ -13,11 +13,11 @@ from torch import Tensor, nn
 
 from pyrometer.diagnostics.findings import Diagnostics
 from pyrometer.errors import Unsupported
-from pyrometer.guides.frame import Frame
 from pyrometer.guides.joint import Joint
 from pyrometer.guides.placed import Placed
 from pyrometer.guides.plates import rows
 from pyrometer.guides.space import Space
+from pyrometer.guides.whitening import Mode
 
 AUXILIARY = {"is_auxiliary": True}
 _serial = count()
@@ -64,7 +64,7 @@ class Guide(nn.Module):
         self.prefix = f"{type(self).__name__}{next(_serial)}"
         self.ready, self.age = False, 0
 
-    def build(self, frames: Sequence[Frame]) -> None:
+    def build(self, modes: Sequence[Mode]) -> None:
         """Create parameters, starting from a Gaussian fit to each mode found, the heaviest first."""
         raise NotImplementedError
 
@@ -82,16 +82,16 @@ class Guide(nn.Module):
                 "Use low_rank or normal."
             )
 
-    def setup(self, space: Space, frames: Sequence[Frame] = ()) -> None:
+    def setup(self, space: Space, modes: Sequence[Mode] = ()) -> None:
         self.space, self.ready = space, True
         with torch.device(space.device):
-            self.build(frames or self.blind_frames())
+            self.build(modes or self.blind_modes())
 
-    def blind_frames(self) -> list[Frame]:
+    def blind_modes(self) -> list[Mode]:
         """Where to start when nothing has been searched: near the priors' centres, and narrow."""
         spread = self.space.flat(lambda latent: latent.spread)
         centre = self.space.flat(lambda latent: latent.centre) + spread * (torch.rand_like(spread) - 0.5)
-        return [Frame(centre, torch.ones_like(spread), shrink=0.1)]
+        return [Mode(centre, torch.ones_like(spread), shrink=0.1)]
 
     def propose(self, batches: Mapping[str, Tensor]) -> tuple[Placed, Tensor]:
         """A draw, ready to be placed in the model, and its log density before the map to the sites."""

@@ -9,8 +9,8 @@ from zuko.flows.autoregressive import MaskedAutoregressiveTransform
 from zuko.transforms import MonotonicRQSTransform
 
 from pyrometer.guides.base import Guide, standard_log_density
-from pyrometer.guides.frame import Frame
 from pyrometer.guides.full_rank import Gaussian
+from pyrometer.guides.whitening import Mode
 
 _SPLINES_UP_TO = 12  # latents; splines have 35 outputs for each, where affine layers have 2
 _BINS = 12
@@ -32,11 +32,11 @@ class Flow(Guide):
         super().__init__(model)
         self.hidden = hidden
 
-    def build(self, frames: Sequence[Frame]) -> None:
+    def build(self, modes: Sequence[Mode]) -> None:
         size = self.space.size
         # The split of mass between modes moves the ELBO very little, so it takes a quiet gradient and time to settle.
         self.particles, self.annealing = (512, 300) if size <= 2 else (8, 0)
-        self.gaussian = Gaussian(_covering(frames), correlated=size <= 100)
+        self.gaussian = Gaussian(_covering(modes), correlated=size <= 100)
         spline: dict[str, Any] = {"univariate": MonotonicRQSTransform, "shapes": [(_BINS,), (_BINS,), (_BINS - 1,)]}
         kinds = [spline, {}, {}, spline] if size <= _SPLINES_UP_TO else [{}, {}]
         orders = [torch.arange(size), torch.arange(size).flip(0)]
@@ -55,19 +55,19 @@ class Flow(Guide):
 
     def draw(self) -> tuple[Tensor, Tensor]:
         value = torch.randn_like(self.gaussian.shift)
-        log_q = standard_log_density(value) - self.gaussian.log_stretch.sum() - self.gaussian.frame_log_det
+        log_q = standard_log_density(value) - self.gaussian.log_stretch.sum() - self.gaussian.mode_log_det
         for layer in self.layers:
             value, log_det = layer().call_and_ladj(value)
             log_q = log_q - log_det
-        return self.gaussian.frame(self.gaussian.whitened(value)), log_q
+        return self.gaussian.mode(self.gaussian.whitened(value)), log_q
 
 
-def _covering(frames: Sequence[Frame]) -> Frame:
-    """The Gaussian with the mean and covariance of the frames' mixture."""
-    if len(frames) == 1 or not frames[0].dense:
-        return frames[0]
-    weights = torch.tensor([frame.elbo for frame in frames], dtype=torch.float64).softmax(0)
-    loc = weights @ torch.stack([frame.loc for frame in frames])
-    parts = [torch.cat([frame.factor, (frame.loc - loc)[:, None]], 1) for frame in frames]
+def _covering(modes: Sequence[Mode]) -> Mode:
+    """The Gaussian with the mean and covariance of the modes' mixture."""
+    if len(modes) == 1 or not modes[0].whitening.dense:
+        return modes[0]
+    weights = torch.tensor([mode.elbo for mode in modes], dtype=torch.float64).softmax(0)
+    loc = weights @ torch.stack([mode.loc for mode in modes])
+    parts = [torch.cat([mode.factor, (mode.loc - loc)[:, None]], 1) for mode in modes]
     root = torch.cat([weight.sqrt() * part for weight, part in zip(weights, parts, strict=True)], 1)
-    return Frame(loc, torch.linalg.qr(root.T).R.T)
+    return Mode(loc, torch.linalg.qr(root.T).R.T)

@@ -13,13 +13,13 @@ from torch import Tensor
 
 from pyrometer.errors import InputError, Unsupported
 from pyrometer.guides.base import Guide, Step
-from pyrometer.guides.frame import Frame
 from pyrometer.guides.joint import Joint, log_prob, sample_sites
 from pyrometer.guides.placed import Placed
 from pyrometer.guides.plates import rows
 from pyrometer.guides.score import Particle, scored, terms_of
 from pyrometer.guides.space import Space
 from pyrometer.guides.supports import unwrapped
+from pyrometer.guides.whitening import Mode
 
 
 class Foreign(Guide):
@@ -46,11 +46,11 @@ class Foreign(Guide):
                 "where it starts. Use normal, full_rank or nuts."
             )
 
-    def build(self, frames: Sequence[Frame]) -> None:
+    def build(self, modes: Sequence[Mode]) -> None:
         if isinstance(self.given[0], type):
             self.given[0] = self.given[0](self.models[0], **self.options)
         if self.wants_start:
-            self._start_at(frames[0].loc)
+            self._start_at(modes[0].loc)
         sites = {site["name"]: site for site in sample_sites(self._trace({}))}
         for name in self.space.latents:
             if name not in sites:

@@ -7,17 +7,17 @@ import torch
 from torch import Tensor, nn
 
 from pyrometer.guides.base import Guide, parameter, standard_log_density
-from pyrometer.guides.frame import Frame
+from pyrometer.guides.whitening import Mode
 
 
 class Gaussian(nn.Module):
-    """x = frame(shift + L ε), with L lower triangular, or diagonal if not `correlated`."""
+    """x = mode(shift + L ε), with L lower triangular, or diagonal if not `correlated`."""
 
-    def __init__(self, frame: Frame, correlated: bool = True) -> None:
+    def __init__(self, mode: Mode, correlated: bool = True) -> None:
         super().__init__()
-        size = len(frame.loc)
-        self.frame, self.frame_log_det = frame, frame.log_det()
-        self.shift, self.log_stretch = parameter(size), parameter(size, fill=log(frame.shrink))
+        size = len(mode.loc)
+        self.mode, self.mode_log_det = mode, mode.log_det()
+        self.shift, self.log_stretch = parameter(size), parameter(size, fill=log(mode.shrink))
         self.shear = parameter(size, size) if correlated else None
 
     def unit_lower(self) -> Tensor:
@@ -36,7 +36,7 @@ class Gaussian(nn.Module):
         if self.shear is not None:
             lower = self.shear.detach() * len(noise) ** -0.5  # the solve reads only what is below the diagonal
             noise = torch.linalg.solve_triangular(lower, noise[:, None], upper=False, unitriangular=True)[:, 0]
-        return standard_log_density(noise) - log_stretch.sum() - self.frame_log_det
+        return standard_log_density(noise) - log_stretch.sum() - self.mode_log_det
 
 
 class FullRank(Guide):
@@ -47,9 +47,9 @@ class FullRank(Guide):
 
     largest = 2000
 
-    def build(self, frames: Sequence[Frame]) -> None:
-        self.gaussian = Gaussian(frames[0])
+    def build(self, modes: Sequence[Mode]) -> None:
+        self.gaussian = Gaussian(modes[0])
 
     def draw(self) -> tuple[Tensor, Tensor]:
         whitened = self.gaussian.whitened(torch.randn_like(self.gaussian.shift))
-        return self.gaussian.frame(whitened), self.gaussian.log_density(whitened)
+        return self.gaussian.mode(whitened), self.gaussian.log_density(whitened)

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from pyrometer.errors import InputError, Unsupported, unknown
 from pyrometer.guides.base import Step
-from pyrometer.guides.frame import Frame
 from pyrometer.guides.joint import Joint
 from pyrometer.guides.normal import Normal
 from pyrometer.guides.placed import Placed
@@ -17,6 +16,7 @@ from pyrometer.guides.plates import rows
 from pyrometer.guides.score import Particle, scored, terms_of
 from pyrometer.guides.space import Space
 from pyrometer.guides.supports import unwrapped
+from pyrometer.guides.whitening import Mode
 
 Estimator = Literal["relaxed", "score", "enumerate"]
 _PACE = 3.0  # logits have further to go than whitened parameters
@@ -101,13 +101,13 @@ class Gumbel(Normal):
         if self.estimator == "enumerate" or (self.estimator == "relaxed" and indexed):
             space.require_enumerable(instead='gumbel with estimator="score", or gibbs', summed=False)
 
-    def build(self, frames: Sequence[Frame]) -> None:
-        super().build(frames)
+    def build(self, modes: Sequence[Mode]) -> None:
+        super().build(modes)
         logits = {name: torch.zeros(each.shape, dtype=torch.float64) for name, each in self.choices.items()}
         if self.tabled:  # one round of coordinate ascent: from even odds, the first steps would merge the classes
             even = {name: each.softmax(-1).requires_grad_() for name, each in logits.items()}
             with rows():
-                density = Joint(self.space.trace(Placed(self.space, self.frame.loc))).weighted(even)
+                density = Joint(self.space.trace(Placed(self.space, self.mode.loc))).weighted(even)
             logits = dict(zip(even, torch.autograd.grad(density, list(even.values())), strict=True))
         self.slow_logits = nn.ParameterList(each.log_softmax(-1).clamp(min=-20) / _PACE for each in logits.values())
 

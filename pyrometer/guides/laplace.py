@@ -7,8 +7,8 @@ from torch import Tensor
 
 from pyrometer.diagnostics.findings import Diagnostics, check
 from pyrometer.guides.base import Guide, parameter, standard_log_density
-from pyrometer.guides.frame import Frame
 from pyrometer.guides.placed import Placed
+from pyrometer.guides.whitening import Mode
 
 _FLAT = 1e-5  # curvature below this share of the greatest is lost in float32's rounding
 
@@ -23,25 +23,25 @@ class Laplace(Guide):
     largest = 2000
     is_point = True
 
-    def build(self, frames: Sequence[Frame]) -> None:
-        self.frame, self.shift = frames[0], parameter(self.space.size)
+    def build(self, modes: Sequence[Mode]) -> None:
+        self.mode, self.shift = modes[0], parameter(self.space.size)
 
     def draw(self) -> tuple[Tensor, Tensor]:
         if self.is_point:
-            return self.frame(self.shift), self.shift.new_zeros(())
+            return self.mode(self.shift), self.shift.new_zeros(())
         noise = torch.randn_like(self.shift)
-        return self.frame(self.shift + self.root @ noise), standard_log_density(noise) - self.log_det
+        return self.mode(self.shift + self.root @ noise), standard_log_density(noise) - self.log_det
 
     def finish(self) -> Diagnostics:
         def energy(shift: Tensor) -> Tensor:
-            return -self.space.log_density(Placed(self.space, self.frame(shift)))
+            return -self.space.log_density(Placed(self.space, self.mode(shift)))
 
         hessian = torch.as_tensor(torch.autograd.functional.hessian(energy, self.shift.detach())).nan_to_num(0, 0, 0)
         curvatures, axes = torch.linalg.eigh((hessian + hessian.T) / 2)
         curved = curvatures > _FLAT * curvatures.max().clamp(min=_FLAT)
         curvatures = torch.where(curved, curvatures, 1)
         self.root, self.is_point = axes / curvatures.sqrt(), False
-        self.log_det = self.frame.log_det() - curvatures.log().sum() / 2
+        self.log_det = self.mode.log_det() - curvatures.log().sum() / 2
         return check(
             curved.all(),
             "singular_hessian",

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pyrometer.guides.frame import Frame
 from pyrometer.guides.normal import Normal
+from pyrometer.guides.whitening import Mode
 
 
 class LowRank(Normal):
@@ -21,18 +21,18 @@ class LowRank(Normal):
         super().__init__(model)
         self.rank = rank
 
-    def build(self, frames: Sequence[Frame]) -> None:
-        super().build(frames)
-        size, factor = self.space.size, self.frame.factor
+    def build(self, modes: Sequence[Mode]) -> None:
+        super().build(modes)
+        size, factor = self.space.size, self.mode.factor
         rank = min(size, self.rank or min(20, max(2, round(size**0.5))))
-        directions = 0.1 * self.frame.shrink * torch.randn(rank, size, dtype=torch.float64) / size**0.5
-        if self.frame.dense:
+        directions = 0.1 * self.mode.shrink * torch.randn(rank, size, dtype=torch.float64) / size**0.5
+        if self.mode.whitening.dense:
             _, widths, axes = torch.linalg.svd(factor / self.unit[:, None])
             directions += axes[:rank] * (1 - widths[:rank, None] ** -2).clamp(min=0).sqrt()
         self.directions = nn.Parameter(directions * size**0.5)
 
     def draw(self) -> tuple[Tensor, Tensor]:
-        columns = self.frame.spread(self.directions).T / self.space.size**0.5
+        columns = self.mode.whitening.forward(self.directions).T / self.space.size**0.5
         zero = torch.zeros_like(self.shift)
         family = torch.distributions.LowRankMultivariateNormal(zero, columns, self.scale**2, validate_args=False)
         deviation = family.rsample()

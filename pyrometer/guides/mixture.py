@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from pyrometer.errors import InputError
 from pyrometer.guides.base import AUXILIARY, Guide, Step
-from pyrometer.guides.frame import Frame
 from pyrometer.guides.full_rank import Gaussian
 from pyrometer.guides.placed import Placed
+from pyrometer.guides.whitening import Mode
 
 _CORRELATED_UP_TO = 40  # beyond this many latents, components keep the correlations that they start with
 
@@ -36,29 +36,28 @@ class Mixture(Guide):
             raise InputError(f"components must be at least 1, not {components!r}.")
         self.asked = components
 
-    def blind_frames(self) -> list[Frame]:
+    def blind_modes(self) -> list[Mode]:
         """Along each coordinate, components are spaced evenly over the prior's centre ± 4, in random order."""
-        [frame], count = super().blind_frames(), self.asked or 4
+        [mode], count = super().blind_modes(), self.asked or 4
         order = torch.rand(count, self.space.size).argsort(0)
         spread = self.space.flat(lambda latent: latent.spread)
-        return [replace(frame, loc=frame.loc + spread * 8 * ((k + 0.5) / count - 0.5), shrink=0.5) for k in order]
+        return [replace(mode, loc=mode.loc + spread * 8 * ((k + 0.5) / count - 0.5), shrink=0.5) for k in order]
 
-    def build(self, frames: Sequence[Frame]) -> None:
-        self.strata = self.asked or (4 if len(frames) <= 4 else 8)
-        frames, size = frames[: self.strata], self.space.size
-        homes = torch.arange(self.strata) % len(frames)
-        self.components = [Gaussian(frames[home], size <= _CORRELATED_UP_TO) for home in homes]
+    def build(self, modes: Sequence[Mode]) -> None:
+        self.strata = self.asked or (4 if len(modes) <= 4 else 8)
+        modes, size = modes[: self.strata], self.space.size
+        homes = torch.arange(self.strata) % len(modes)
+        self.components = [Gaussian(modes[home], size <= _CORRELATED_UP_TO) for home in homes]
         self.registered = nn.ModuleList(self.components)
-        self.inverses = [each.frame.inverse() for each in self.components]
-        for each in self.components[len(frames) :]:  # components that share a mode must differ, to part ways
-            each.shift.data += 0.5 * each.frame.shrink * torch.randn(size) / size**0.5
-        masses = torch.tensor([frames[home].elbo - frames[0].elbo for home in homes], dtype=torch.float64)
+        for each in self.components[len(modes) :]:  # components that share a mode must differ, to part ways
+            each.shift.data += 0.5 * each.mode.shrink * torch.randn(size) / size**0.5
+        masses = torch.tensor([modes[home].elbo - modes[0].elbo for home in homes], dtype=torch.float64)
         self.logits = nn.Parameter(masses.clamp(min=-5) - homes.bincount()[homes].log())
 
     def _draw_from(self, component: Tensor) -> tuple[Tensor, Tensor]:
         noise = torch.randn_like(self.components[0].shift)
-        flat = torch.stack([each.frame(each.whitened(noise)) for each in self.components]).index_select(0, component)[0]
-        densities = [each.log_density(back(flat)) for each, back in zip(self.components, self.inverses, strict=True)]
+        flat = torch.stack([each.mode(each.whitened(noise)) for each in self.components]).index_select(0, component)[0]
+        densities = [each.log_density(each.mode.whitened(flat)) for each in self.components]
         return flat, (torch.stack(densities) + self.logits.detach().log_softmax(0)).logsumexp(0)
 
     def draw(self) -> tuple[Tensor, Tensor]:

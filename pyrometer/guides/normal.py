@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pyrometer.guides.base import Guide, parameter, standard_log_density
-from pyrometer.guides.frame import Frame
+from pyrometer.guides.whitening import Mode
 
 
 class Normal(Guide):
@@ -18,14 +18,14 @@ class Normal(Guide):
     correlation does not slow it.
     """
 
-    def build(self, frames: Sequence[Frame]) -> None:
-        self.frame, self.unit = frames[0], frames[0].conditional_sd()
+    def build(self, modes: Sequence[Mode]) -> None:
+        self.mode, self.unit = modes[0], modes[0].conditional_sd()
         self.shift = parameter(self.space.size)
-        self.log_stretch = parameter(self.space.size, fill=log(self.frame.shrink))
+        self.log_stretch = parameter(self.space.size, fill=log(self.mode.shrink))
 
     @property
     def loc(self) -> Tensor:
-        return self.frame(self.shift)
+        return self.mode(self.shift)
 
     @property
     def scale(self) -> Tensor:

@@ -1,9 +1,7 @@
 """Putting a flat vector's values into a model as it runs."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 import torch
 from pyro import poutine
@@ -12,11 +10,9 @@ from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
 from pyrometer.errors import Unsupported
+from pyrometer.guides.coordinates import Coordinates
 from pyrometer.guides.joint import Site
 from pyrometer.guides.supports import location_and_scale, to_support, unwrapped
-
-if TYPE_CHECKING:
-    from pyrometer.guides.space import Space
 
 
 def comes_and_goes(name: str) -> Unsupported:
@@ -34,7 +30,11 @@ class Placed(Messenger):
     """
 
     def __init__(
-        self, space: Space, flat: Tensor, centring: Tensor | None = None, given: Mapping[str, Tensor] | None = None
+        self,
+        space: Coordinates,
+        flat: Tensor,
+        centring: Tensor | None = None,
+        given: Mapping[str, Tensor] | None = None,
     ) -> None:
         super().__init__()
         self.space, self.flat, self.centring = space, flat, centring

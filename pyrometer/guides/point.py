@@ -6,9 +6,9 @@ from torch import Tensor
 
 from pyrometer.diagnostics.findings import Diagnostics, check
 from pyrometer.guides.base import Guide, Step, parameter
-from pyrometer.guides.frame import Frame
 from pyrometer.guides.placed import Placed
 from pyrometer.guides.space import Space
+from pyrometer.guides.whitening import Mode
 
 
 class MAP(Guide):
@@ -25,18 +25,18 @@ class MAP(Guide):
             space.require_continuous()
         space.require_enumerable(instead="gumbel or gibbs")
 
-    def build(self, frames: Sequence[Frame]) -> None:
-        self.frame, self.shift = frames[0], parameter(self.space.size)
+    def build(self, modes: Sequence[Mode]) -> None:
+        self.mode, self.shift = modes[0], parameter(self.space.size)
 
     def draw(self) -> tuple[Tensor, Tensor]:
-        return self.frame(self.shift), self.shift.new_zeros(())
+        return self.mode(self.shift), self.shift.new_zeros(())
 
     def objective(self, step: Step) -> Tensor:
-        placed = Placed(self.space, self.frame(self.shift))
+        placed = Placed(self.space, self.mode(self.shift))
         return self.space.log_density(placed, step.batches) - placed.log_jacobian
 
     def sample_sites(self) -> tuple[dict[str, Tensor], Tensor]:
-        return self.space.constrain(self.frame(self.shift)).values, self.shift.new_zeros(())
+        return self.space.constrain(self.mode(self.shift)).values, self.shift.new_zeros(())
 
     def finish(self) -> Diagnostics:
         return check(

@@ -1,6 +1,5 @@
 """A model as a density over one flat unconstrained vector."""
 
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from copy import copy
@@ -12,16 +11,16 @@ import torch.nn.functional as F
 from pyro import poutine
 from pyro.poutine.messenger import Messenger
 from torch import Tensor
-from torch.distributions import ComposeTransform
 from torch.utils._pytree import tree_leaves
 
 from pyrometer.errors import InputError, Unsupported
 from pyrometer.guides.arithmetic import Arithmetic, Noted, Widening
+from pyrometer.guides.coordinates import Coordinates
 from pyrometer.guides.joint import Joint, Site, log_prob, sample_sites
 from pyrometer.guides.placed import Placed
 from pyrometer.guides.plates import handed, rows
-from pyrometer.guides.supports import Turned, to_support
-from pyrometer.guides.survey import Latent, Survey, survey
+from pyrometer.guides.supports import to_support
+from pyrometer.guides.survey import Survey, survey
 
 _WIDENED_UP_TO = 5000  # latents; a larger model is a network, whose time and memory float64 would double
 
@@ -31,7 +30,7 @@ def placing(device: torch.device) -> AbstractContextManager[Any]:
     return nullcontext() if device.type == "cpu" else device
 
 
-class Space:
+class Space(Coordinates):
     """The continuous latents of `model(*args, **kwargs)`, end to end, on all of its rows.
 
     Each site is mapped to its support as the model runs, so a support may depend on other latents. Discrete
@@ -50,13 +49,7 @@ class Space:
         self.short: set[str] = set()  # those, and the plates that the model gives a `subsample` of its own
         self.faults: dict[bool, str | None] = {}
         with poutine.block(), rows() as self.plates:
-            self.found = self._survey_batches(double)
-        self.latents, self.discrete = self.found.latents, self.found.discrete
-        self.spans: dict[str, slice] = {}
-        self.size = 0
-        for name, latent in self.latents.items():
-            self.spans[name] = slice(self.size, self.size + latent.shape.numel())
-            self.size += latent.shape.numel()
+            super().__init__(self._survey_batches(double))
         self.padded: set[str] = set()  # `_is_padding` runs the model, which reads this
         self.padded = {name for name, site in self.found.masked.items() if self._is_padding(site)}
 
@@ -95,9 +88,9 @@ class Space:
         given = values | {name: each["value"] for name, each in self.discrete.items()}
         with torch.enable_grad(), poutine.block():
             density = self.log_density(Placed(self, value.new_zeros(0), given=given))
-        slope = torch.autograd.grad(density, value, materialize_grads=True)[0] if density.requires_grad else 0 * value
+        grad = torch.autograd.grad(density, value, materialize_grads=True)[0] if density.requires_grad else 0 * value
         kept = torch.as_tensor(site["mask"], device=self.device)[(..., *[None] * site["fn"].event_dim)]
-        return not torch.where(kept, 0, slope.nan_to_num(0)).any()
+        return not torch.where(kept, 0, grad.nan_to_num(0)).any()
 
     def call(self) -> Any:
         with Arithmetic(self.widening, self.absorbing) as arithmetic, Noted(arithmetic):
@@ -111,36 +104,12 @@ class Space:
             finally:
                 self.short |= short
 
-    @property
-    def has_flat(self) -> bool:
-        """Whether any latent has an improper prior."""
-        return any(latent.flat for latent in self.latents.values())
-
     def in_float64(self) -> "Space":
         """The same, with every float32 tensor widened: a second opinion on what is only rounding."""
         twin = copy(self)
         twin.widening = "all"
         twin.latents = {name: replace(latent, dtype=torch.float64) for name, latent in self.latents.items()}
         return twin
-
-    def turn(self, name: str, turn: Tensor) -> None:
-        """Move the place at which an interval's two ends meet, for a latent that lies on a circle."""
-        latent = self.latents[name]
-        assert latent.transform
-        turned = ComposeTransform([latent.transform, Turned(latent.interval, turn)])
-        self.latents[name] = replace(latent, transform=turned)
-
-    def flat(self, field: Callable[[Latent], Tensor]) -> Tensor:
-        """A tensor for each latent, end to end."""
-        parts = [field(latent).expand(latent.shape).flatten() for latent in self.latents.values()]
-        return torch.cat([torch.empty(0, dtype=torch.float64, device=self.device), *parts])
-
-    def where(self, test: Callable[[Latent], bool]) -> Tensor:
-        """Which coordinates are those of the latents that pass `test`."""
-        return self.flat(lambda latent: torch.tensor(test(latent), device=self.device)).bool()
-
-    def part(self, flat: Tensor, name: str) -> Tensor:
-        return flat[self.spans[name]].reshape(self.latents[name].shape).to(self.latents[name].dtype)
 
     def trace(self, placed: Messenger | None = None) -> Any:
         """A run of the model under `placed`, with each discrete site that has no value enumerated."""
@@ -155,26 +124,6 @@ class Space:
         """The log density at `placed`'s vector, with the Jacobian of its map to the sites."""
         with rows(batches):
             return Joint(self.trace(placed)).summed() + placed.log_jacobian
-
-    def structure(self, name: str) -> tuple[int, tuple[Any, ...]]:
-        """A site's number of event dimensions, and its vectorised plates."""
-        if name in self.latents:
-            return self.latents[name].event_dim, self.latents[name].frames
-        site = self.discrete.get(name) or self.found.observed[name]
-        return site["fn"].event_dim, tuple(frame for frame in site["cond_indep_stack"] if frame.vectorized)
-
-    @property
-    def is_fixed(self) -> bool:
-        """Whether every map to a support is known without running the model."""
-        return all(latent.transform is not None for latent in self.latents.values())
-
-    def mapped(self, flats: Tensor) -> dict[str, Tensor]:
-        """The continuous sites at many vectors, if `is_fixed`."""
-        return {
-            name: latent.transform(flats[..., self.spans[name]].reshape(*flats.shape[:-1], *latent.shape).contiguous())
-            for name, latent in self.latents.items()
-            if latent.transform is not None
-        }
 
     def constrain(self, flat: Tensor, centring: Tensor | None = None) -> Placed:
         return self.resolve(Placed(self, flat, centring))
@@ -215,21 +164,6 @@ class Space:
     def _sites(self, run: Callable[[], Any]) -> Any:
         with poutine.block(), rows():
             return poutine.trace(run).get_trace().nodes
-
-    def anywhere(self) -> Tensor:
-        return self.flat(lambda latent: latent.centre + latent.spread * torch.rand_like(latent.centre))
-
-    def from_priors(self, otherwise: Tensor) -> Tensor:
-        """The rows of `otherwise`, with a draw from its prior for each site whose prior holds no latent."""
-        flat = otherwise.clone()
-        for name, latent in self.latents.items():
-            if latent.prior is not None and latent.transform is not None:
-                # A user's own distribution may have only a density, and a draw that is singular is passed over.
-                with suppress(NotImplementedError, torch.linalg.LinAlgError), warnings.catch_warnings(action="ignore"):
-                    drawn = latent.transform.inv(latent.prior.sample(flat.shape[:1])).reshape(len(flat), -1).double()
-                    usable = drawn.abs() < (torch.inf if latent.unbounded else 50)
-                    flat[:, self.spans[name]] = torch.where(usable, drawn, flat[:, self.spans[name]])
-        return flat
 
     def settle_hierarchy(self) -> None:
         """A site whose place or width depends on a discrete one has no one centre, and stays as it is written."""

@@ -14,6 +14,7 @@ from pyrometer.data.records import stored
 from pyrometer.guides import GUIDES
 from pyrometer.guides.amortized import Amortized
 from pyrometer.guides.normal import Normal
+from pyrometer.inference import budgets
 from pyrometer.inference.engine import Batched
 from pyrometer.inference.objective import Objective
 from pyrometer.inference.posterior import Draws, Posterior, Sites
@@ -21,7 +22,6 @@ from pyrometer.inference.target import in_blocks, kept_sites
 from pyrometer.inference.turns import turn
 
 _DRAWS, _FEWEST_DRAWS = 4000, 100
-_MOST_VALUES = 10_000_000
 TERMS, FLAT = " terms", " flat"  # keys that no site is likely to have
 
 
@@ -46,7 +46,7 @@ class Approximation(Posterior):
         self.wanted, self.notes = kept_sites(self.space)
         size = self.space.size + sum(site["value"].numel() for site in self.space.discrete.values())
         size += sum(self.space.found.deterministic[name].numel() for name in self.wanted)
-        self.count = int(np.clip(_MOST_VALUES // max(size, 1), _FEWEST_DRAWS, _DRAWS * (4 if size <= 3 else 1)))
+        self.count = int(np.clip(budgets.GUIDE_VALUES // max(size, 1), _FEWEST_DRAWS, _DRAWS * (4 if size <= 3 else 1)))
         self._draws: Sites | None = None
         with self.active():
             self.params = objective.params()
@@ -74,7 +74,7 @@ class Approximation(Posterior):
             return in_blocks(
                 Batched(lambda _: one(), engine or self.objective.context.for_checks().engine, strict),
                 numbers,
-                _MOST_VALUES // self.count,
+                budgets.GUIDE_VALUES // self.count,
             )
 
     def sites(self) -> dict[str, Tensor]:

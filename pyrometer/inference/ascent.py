@@ -51,12 +51,12 @@ class Ascent:
         """One window of Adam's steps. A step whose ELBO or gradient is not finite is skipped."""
         total, rate = torch.zeros_like(self.position), self.rate * self.boost
         for _ in range(steps):
-            elbo, slope = gradient(self.position, len(self.history))
+            elbo, grad = gradient(self.position, len(self.history))
             self.history.append(elbo)
             if np.isfinite(elbo):
                 warm = len(self.history)
-                self.mean.lerp_(slope, 0.1)
-                self.square.lerp_(slope * slope, max(0.02, 1 / warm))
+                self.mean.lerp_(grad, 0.1)
+                self.square.lerp_(grad * grad, max(0.02, 1 / warm))
                 ramp = min(1, warm / 10)
                 self.position.addcdiv_(self.mean * rate, self.square.sqrt().add_(1e-8), value=ramp)
             total += self.position

@@ -66,7 +66,7 @@ class Fit:
         """How many scalars each site has."""
         return pd.Series({name: values[0, 0].size for name, values in self.draws.items()}, dtype=int)
 
-    @np.errstate(invalid="ignore")  # a deterministic site may be infinite
+    @np.errstate(invalid="ignore", over="ignore")  # a deterministic site may be infinite
     def summary(self, sites: Iterable[str] | None = None) -> pd.DataFrame:
         """Mean, sd and quantiles of every scalar; for samplers also ess_bulk, ess_tail and r_hat.
 
@@ -178,8 +178,11 @@ class Fit:
         The log likelihood needs the training data, so give a loaded fit its `problem` again. Draws are
         thinned if it would pass a hundred million numbers.
         """
-        with turn(), explained("to_arviz"):
-            return inference_data(self, problem)
+        draws = self.draws
+        with self.context.for_checks().isolated(), torch.no_grad(), explained("to_arviz"):
+            if problem is None and (problem := self.memory.problem or self.problem):
+                self.memory.require_unchanged(problem)
+            return inference_data(draws, self.diagnostics.traces, problem, self.params, self.context)
 
     @property
     def _title(self) -> str:

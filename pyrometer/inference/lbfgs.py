@@ -15,7 +15,7 @@ from pyrometer.inference.target import Point
 
 _MOST_PAIRS, _FEWEST_PAIRS = 16, 4
 _ROOM = 1_000_000  # numbers in one start's remembered moves, beyond which it remembers fewer
-_CALM = 3  # iterations in a row that promise nothing, after which a start has converged
+_STALLED = 3  # iterations in a row that promise nothing, after which a start has converged
 
 
 class Climb(NamedTuple):
@@ -25,12 +25,12 @@ class Climb(NamedTuple):
     position: Tensor
     gradient: Tensor
     log_density: Tensor
-    promise: Tensor  # the gain of a whole step, were the slope to hold
+    derivative: Tensor  # directional, along a whole step
     length: Tensor  # the share of a whole step that `trial` takes
-    calm: Tensor
+    stalled: Tensor
     scaling: Tensor
-    moves: Tensor
-    bends: Tensor
+    steps: Tensor
+    gradient_changes: Tensor
 
 
 class Climbed(NamedTuple):
@@ -53,38 +53,41 @@ def maximise(density: Callable[[Bundle], Bundle], position: Tensor, iterations: 
     advance, enough = Fixed(_advance), Bundle.shared(position.new_tensor(tolerance))
     for _ in range(iterations):
         climb = advance(climb, density(climb.head(trial)).head(point), enough)
-        if sum(calm < _CALM for calm in climb.listed("calm")) <= count // 16:  # among many starts, a few always crawl
+        climbing = sum(stalled < _STALLED for stalled in climb.listed("stalled"))
+        if climbing <= count // 16:  # among many starts, a few always crawl
             break
-    return Climbed(climb.position.clone(), climb.log_density.clone(), climb.scaling.sqrt(), climb.calm >= _CALM)
+    return Climbed(climb.position.clone(), climb.log_density.clone(), climb.scaling.sqrt(), climb.stalled >= _STALLED)
 
 
 def _advance(old: Climb, tried: Point, tolerance: Tensor) -> Climb:
     """Take the trial if it gained enough, learn from it if it curved the right way, and choose the next."""
     finite = (tried.log_density.abs() + tried.gradient.abs().sum()) < torch.inf
-    better = finite & (tried.log_density >= old.log_density + 1e-4 * old.length * old.promise)
-    move, bend = old.trial - old.position, old.gradient - tried.gradient
-    overlap = (move * bend).sum()
-    curved = better & (overlap > 1e-10 * old.length * old.promise)
-    moves, bends = (
+    better = finite & (tried.log_density >= old.log_density + 1e-4 * old.length * old.derivative)
+    step, gradient_change = old.trial - old.position, old.gradient - tried.gradient
+    overlap = (step * gradient_change).sum()
+    curved = better & (overlap > 1e-10 * old.length * old.derivative)
+    steps, gradient_changes = (
         torch.where(curved, torch.cat([earlier[1:], new[None]]), earlier)
-        for earlier, new in ((old.moves, move), (old.bends, bend))
+        for earlier, new in ((old.steps, step), (old.gradient_changes, gradient_change))
     )
-    a, c = (old.scaling * bend * bend).sum(), (move * move / old.scaling).sum()
-    updated = overlap / (a / old.scaling + bend * bend - a * (move / old.scaling) ** 2 / c)
+    a, c = (old.scaling * gradient_change * gradient_change).sum(), (step * step / old.scaling).sum()
+    updated = overlap / (a / old.scaling + gradient_change * gradient_change - a * (step / old.scaling) ** 2 / c)
     scaling = torch.where(curved & (updated > 0) & (updated < torch.inf), updated, old.scaling)
-    calm = torch.where(~(old.promise > tolerance) | (old.length < 1e-12), old.calm + 1, 0)
+    stalled = torch.where(~(old.derivative > tolerance) | (old.length < 1e-12), old.stalled + 1, 0)
     length = torch.where(curved, (4 * old.length).clamp(max=1), torch.where(better, 3 * old.length, old.length / 5))
     best = Point._make(torch.where(better, new, kept) for new, kept in zip(tried, old[1:4], strict=True))
-    direction = _newton_direction(moves, bends, scaling, best.gradient)
-    promise = (direction * best.gradient).sum()
-    return Climb(best.position + length * direction, *best, promise, length, calm, scaling, moves, bends)
+    direction = _newton_direction(steps, gradient_changes, scaling, best.gradient)
+    derivative = (direction * best.gradient).sum()
+    return Climb(
+        best.position + length * direction, *best, derivative, length, stalled, scaling, steps, gradient_changes
+    )
 
 
-def _newton_direction(moves: Tensor, bends: Tensor, scaling: Tensor, gradient: Tensor) -> Tensor:
-    overlaps = moves @ bends.T
+def _newton_direction(steps: Tensor, gradient_changes: Tensor, scaling: Tensor, gradient: Tensor) -> Tensor:
+    overlaps = steps @ gradient_changes.T
     own = overlaps.diagonal()
     upper = overlaps + torch.eye(len(own), dtype=own.dtype, device=own.device) * (own == 0)  # pairs not yet filled
-    first = torch.linalg.solve_triangular(upper, moves @ gradient[:, None], upper=True)[:, 0]
-    rest = scaling * (gradient - first @ bends)
-    second = torch.linalg.solve_triangular(upper.T, (own * first - bends @ rest)[:, None], upper=False)[:, 0]
-    return rest + second @ moves
+    first = torch.linalg.solve_triangular(upper, steps @ gradient[:, None], upper=True)[:, 0]
+    rest = scaling * (gradient - first @ gradient_changes)
+    second = torch.linalg.solve_triangular(upper.T, (own * first - gradient_changes @ rest)[:, None], upper=False)[:, 0]
+    return rest + second @ steps

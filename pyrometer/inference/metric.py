@@ -1,82 +1,33 @@
-"""Linear maps that make a posterior look like a standard normal, fitted to draws and their gradients.
+"""A sampler's metric: a whitening, fitted to draws and their gradients.
 
 The covariance Σ that minimises the Fisher divergence to a standard normal solves Σ Cov(g) Σ = Cov(x). For a
 Gaussian that is exact from any d + 1 points, mixed or not, which is why warm-up can be short. The idea is nutpie's.
 """
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
-DENSE_UP_TO = 600
+from pyrometer.guides.whitening import Whitening
+
+DENSE_UP_TO = 600  # latents; past that, a dense metric costs a step more than a typical gradient does
 _RANK = 40
 
 
-class Dense(NamedTuple):
-    """x = factor u."""
-
-    factor: Tensor
-
-    def forward(self, u: Tensor) -> Tensor:
-        return u @ self.factor.T
-
-    def pull(self, gradient: Tensor) -> Tensor:
-        """A gradient in x, as a gradient in u."""
-        return gradient @ self.factor
-
-    def inverse(self, x: Tensor) -> Tensor:
-        return torch.linalg.solve(self.factor.T, x, left=False)
-
-    def rescaled(self, by: Tensor) -> "Dense":
-        return Dense(by[:, None] * self.factor)
-
-    def refitted(self, positions: Tensor, gradients: Tensor) -> "Dense":
-        """Corrected in the directions that these centred draws and gradients speak of, and kept in the rest."""
-        basis, stretch = _stretches(self.inverse(positions), self.pull(gradients))
-        return Dense(self.factor + (self.factor @ basis * (stretch - 1)) @ basis.T)
-
-
-class LowRank(NamedTuple):
-    """x = scale × (u, stretched along a few orthonormal directions)."""
-
-    scale: Tensor
-    basis: Tensor
-    stretch: Tensor
-
-    def _stretched(self, u: Tensor, by: Tensor) -> Tensor:
-        return u + (u @ self.basis * (by - 1)) @ self.basis.T
-
-    def forward(self, u: Tensor) -> Tensor:
-        return self.scale * self._stretched(u, self.stretch)
-
-    def pull(self, gradient: Tensor) -> Tensor:
-        return self._stretched(self.scale * gradient, self.stretch)
-
-    def inverse(self, x: Tensor) -> Tensor:
-        return self._stretched(x / self.scale, 1 / self.stretch)
-
-    def rescaled(self, by: Tensor) -> "LowRank":
-        return self._replace(scale=by * self.scale)
-
-    def refitted(self, positions: Tensor, gradients: Tensor) -> "LowRank":
-        scale = fisher_scale(positions, gradients, self.scale)
-        basis, stretch = _stretches(positions / scale, gradients * scale)
-        strongest = stretch.log().abs().argsort(descending=True)[:_RANK]
-        fitted = diagonal(scale)
-        assert isinstance(fitted, LowRank)
-        fitted.basis[:, : len(strongest)], fitted.stretch[: len(strongest)] = (basis[:, strongest], stretch[strongest])
-        return fitted
-
-
-Metric = Dense | LowRank
-
-
-def diagonal(scale: Tensor) -> Metric:
+def diagonal(scale: Tensor) -> Whitening:
     """A metric with these scales, of the kind that suits their number."""
-    if len(scale) <= DENSE_UP_TO:
-        return Dense(scale.diag())
-    return LowRank(scale, scale.new_zeros(len(scale), _RANK), scale.new_ones(_RANK))
+    return Whitening.of(scale.diag()) if len(scale) <= DENSE_UP_TO else Whitening.of(scale, _RANK)
+
+
+def refitted(metric: Whitening, positions: Tensor, gradients: Tensor) -> Whitening:
+    """From centred draws and gradients. A dense one is corrected in the directions that they speak of alone."""
+    if metric.dense:
+        basis, stretch = _stretches(metric.inverse(positions), metric.transposed(gradients))
+        return Whitening.of(metric.factor + (metric.factor @ basis * (stretch - 1)) @ basis.T)
+    fitted = Whitening.of(fisher_scale(positions, gradients, metric.factor), _RANK)
+    basis, stretch = _stretches(positions / fitted.factor, gradients * fitted.factor)
+    strongest = stretch.log().abs().argsort(descending=True)[:_RANK]
+    fitted.basis[:, : len(strongest)], fitted.stretch[: len(strongest)] = basis[:, strongest], stretch[strongest]
+    return fitted
 
 
 def fisher_scale(positions: Tensor, gradients: Tensor, otherwise: Tensor) -> Tensor:

@@ -12,12 +12,13 @@ from pyrometer.diagnostics.findings import Diagnostics
 from pyrometer.errors import InputError
 from pyrometer.guides.arithmetic import Arithmetic
 from pyrometer.guides.space import placing
+from pyrometer.guides.whitening import Whitening
+from pyrometer.inference import budgets
 from pyrometer.inference.audit import audit
 from pyrometer.inference.engine import Batched, Bundle, Fixed, Routine
 from pyrometer.inference.jumps import JOINS, Joinable
 from pyrometer.inference.method import Context
-from pyrometer.inference.metric import Metric, diagonal
-from pyrometer.inference.nuts import BUDGET, CALL_WORK
+from pyrometer.inference.metric import diagonal
 from pyrometer.inference.posterior import Sites
 from pyrometer.inference.problem import Problem
 from pyrometer.inference.sampler import Chains, Plan, Record, Sampler
@@ -50,7 +51,7 @@ def best_acceptance(size: int) -> float:
     return 0.234 + 0.206 / size
 
 
-def walk_pace(size: int) -> int:
+def walk_iterations(size: int) -> int:
     """How many steps of a random walk go as far as one of NUTS, capped so that warm-up stays affordable."""
     return min(3 * size + 2, 200)
 
@@ -63,11 +64,11 @@ class Walk:
         self.propose, self.decide = Fixed(self._propose), Fixed(self._decide)
 
     @staticmethod
-    def _propose(point: Point, step_size: Tensor, metric: Metric) -> Tensor:
+    def _propose(point: Point, step_size: Tensor, metric: Whitening) -> Tensor:
         return point.position + step_size * metric.forward(torch.randn_like(point.position))
 
     @staticmethod
-    def _decide(old: Point, new: Point, step_size: Tensor, metric: Metric) -> Move:
+    def _decide(old: Point, new: Point, step_size: Tensor, metric: Whitening) -> Move:
         return accept(old, new, torch.zeros_like(step_size))
 
     def __call__(self, state: Bundle, step_size: Bundle, metric: Bundle) -> Bundle:
@@ -110,7 +111,9 @@ class Metropolis(Sampler):
         target = Target(space_of(problem, context), context, recentre=adapting)
         size, state = target.size, target.spread_chains(self.chains)
         walk = _Hastings(target, self.proposal) if self.proposal else Walk(target)
-        chains = WalkChains(target, walk, state, acceptance=best_acceptance(size), pace=walk_pace(size))
+        chains = WalkChains(
+            target, walk, state, acceptance=best_acceptance(size), iterations_a_step=walk_iterations(size)
+        )
         chains.joins = JOINS * self.jumps
         if adapting:
             chains.smooth = review_continuity(target, state.position).ok
@@ -118,7 +121,7 @@ class Metropolis(Sampler):
             return chains
         ones = torch.ones_like(state.position)
         chains.settings = (Bundle.of((self.step or 1) * ones[:, 0]), Bundle.shared(diagonal(ones[0])))
-        for _ in range(100 * chains.pace if self.warmup is None else self.warmup):
+        for _ in range(100 * chains.iterations_a_step if self.warmup is None else self.warmup):
             chains.step()
         return chains
 
@@ -162,40 +165,50 @@ class _Hastings:
 
 
 class WalkChains(Joinable):
-    """Chains that make one proposal a step. `pace` of their steps go about as far as one of NUTS."""
+    """Chains that make one proposal a step. `iterations_a_step` of their steps go about as far as one of NUTS."""
 
     smooth = gives_up = True
 
     def __init__(
-        self, target: Target, walk: Callable[..., Bundle], state: Bundle, acceptance: float, pace: int
+        self, target: Target, walk: Callable[..., Bundle], state: Bundle, acceptance: float, iterations_a_step: int
     ) -> None:
-        self.target, self.walk, self.state, self.acceptance, self.pace = target, walk, state, acceptance, pace
+        self.target, self.walk, self.state, self.acceptance, self.iterations_a_step = (
+            target,
+            walk,
+            state,
+            acceptance,
+            iterations_a_step,
+        )
         self.tier, self.reason, self.count = (target.evaluate.tier, target.evaluate.reason, len(state.log_density))
         self.plan = Plan(
-            draws=max(8000 // self.count, 100), max_draws=max(400_000 // self.count, 1000), thin=max(pace // 4, 1)
+            draws=max(8000 // self.count, 100),
+            max_draws=max(400_000 // self.count, 1000),
+            thin=max(iterations_a_step // 4, 1),
         )
         self.steps = 0
 
-    def adapt(self, iterations: int | None, metric: Metric | None = None) -> Warmup:
+    def adapt(self, iterations: int | None, metric: Whitening | None = None) -> Warmup:
         warm = Warmup(self.target, self, self.state, metric)
         warm.run(iterations)
         self.state, self.settings = warm.state, (Bundle.of(warm.step_size), Bundle.shared(warm.metric))
         return warm
 
-    def move(self, state: Bundle, step_size: Bundle, metric: Bundle, haste: int) -> tuple[Bundle, Tensor]:
+    def move(self, state: Bundle, step_size: Bundle, metric: Bundle, depth_cut: int) -> tuple[Bundle, Tensor]:
         self.steps += 1
         state = self.walk(state, step_size, metric)
         return state, state.acceptance
 
     def exhausted(self, share: float = 1) -> bool:
-        return self.steps * self.count * (self.target.work + 2 * CALL_WORK) > share * BUDGET / 2
+        return self.steps * self.count * (self.target.work + 2 * budgets.CALL) > share * budgets.SAMPLING / 2
 
     def stalls(self, states: list[Bundle], step_size: Tensor) -> bool:
         return False
 
     def step(self) -> Record:
         self.steps += 1
-        self.state = self.walk(self.state if self.steps % self.pace else self.jump(self.state), *self.settings)
+        self.state = self.walk(
+            self.state if self.steps % self.iterations_a_step else self.jump(self.state), *self.settings
+        )
         return {name: self.state.copy(name) for name in ("position", "log_density", "acceptance")}
 
     def sites(self, kept: Record) -> Sites:

@@ -12,11 +12,13 @@ from pyrometer.data.records import stored
 from pyrometer.diagnostics.findings import Diagnostics, check
 from pyrometer.diagnostics.hamiltonian import review_divergences, review_energy
 from pyrometer.errors import InputError
+from pyrometer.guides.whitening import Whitening
+from pyrometer.inference import budgets
 from pyrometer.inference.audit import audit
 from pyrometer.inference.engine import Bundle
 from pyrometer.inference.jumps import JOINS, Joinable
 from pyrometer.inference.method import Context
-from pyrometer.inference.metric import DENSE_UP_TO, Metric
+from pyrometer.inference.metric import DENSE_UP_TO
 from pyrometer.inference.posterior import Sites
 from pyrometer.inference.problem import Problem
 from pyrometer.inference.pyro_own import PyroChains
@@ -27,12 +29,9 @@ from pyrometer.inference.target import Target, space_of
 from pyrometer.inference.trajectory import Transition, Tree
 from pyrometer.inference.warmup import Warmup
 
-BUDGET = 2e12  # operations, over all chains: about four minutes on two cores
-CALL_WORK = 20_000  # what the Python around one leapfrog step costs, in operations a chain
 _FAR_ENOUGH = 2.0  # whitened time: a quarter of an orbit is 1.57, and a U-turn comes at 3.14
 _TRIAL = 60  # draws with shortened trajectories, after which they get their length back if
 _SLUGGISH = 0.5  # any lag-1 autocorrelation is above this
-_LATENT_WORK = 200  # and what its metric and its tree cost, for each latent
 _MANY, _SUPERCHAINS = 64, 8  # from this many chains up, they start in groups and are judged by nested R-hat
 _CRAWLING, _COLLAPSED = 0.02, 1e-5  # step sizes, where the metric has made the posterior's sds about 1
 _STALLED_DEPTH = 4
@@ -80,7 +79,7 @@ class NUTS(Sampler):
 
 
 class NutsChains(Joinable):
-    pace = 1
+    iterations_a_step = 1
     smooth = gives_up = True
     audited = False
 
@@ -89,8 +88,8 @@ class NutsChains(Joinable):
         method: NUTS,
         target: Target,
         state: Bundle,
-        metric: Metric | None = None,
-        budget: float = BUDGET,
+        metric: Whitening | None = None,
+        budget: float = budgets.SAMPLING,
         draws: int | None = None,
     ) -> None:
         self.method, self.target, self.budget = method, target, budget
@@ -128,9 +127,11 @@ class NutsChains(Joinable):
         turned = lengths is not None and (lengths >= 2 ** (depth + 1)).double().mean() <= 0.01
         return depth if turned else self.method.max_depth
 
-    def move(self, state: Bundle, step_size: Bundle, metric: Bundle, haste: int) -> tuple[Bundle, Tensor]:
+    def move(self, state: Bundle, step_size: Bundle, metric: Bundle, depth_cut: int) -> tuple[Bundle, Tensor]:
         # Long trajectories under a poor metric cost much and teach little.
-        depth = min(self.method.max_depth, max(10 - haste - (haste > 0), 5) if haste else self.method.max_depth)
+        depth = min(
+            self.method.max_depth, max(10 - depth_cut - (depth_cut > 0), 5) if depth_cut else self.method.max_depth
+        )
         tree = self.transition(state, step_size, metric, depth)
         self.lengths.append(tree.steps.clone())
         self.latest.append(tree)
@@ -155,14 +156,14 @@ class NutsChains(Joinable):
         return not self.stall.ok
 
     def exhausted(self, share: float = 1) -> bool:
-        step = self.target.work + CALL_WORK + _LATENT_WORK * self.target.size // self.target.speed
+        step = self.target.work + budgets.CALL + budgets.LATENT * self.target.size // self.target.speed
         return not self.stall.ok or self.transition.gradients * self.count * step > share * self.budget
 
     def step(self) -> Record:
         self.state = self.transition(self.jump(self.state), *self.settings, self.depth)
         if self.depth < self.method.max_depth and self.stall.ok and len(self.trial) < _TRIAL:
             self.trial.append(self.state.position.clone())
-            if len(self.trial) == _TRIAL and _memory(torch.stack(self.trial, 1)) > _SLUGGISH:
+            if len(self.trial) == _TRIAL and _lag_one_autocorrelation(torch.stack(self.trial, 1)) > _SLUGGISH:
                 self.depth = self.method.max_depth
         return {"position": self.state.copy("position"), "statistics": self.state.copy(_STATISTICS[0], _STATISTICS[-1])}
 
@@ -209,7 +210,7 @@ def _statistics(kept: Record) -> Record:
     return dict(zip(_STATISTICS, kept["statistics"].movedim(-1, 0).contiguous(), strict=True))
 
 
-def _memory(positions: Tensor) -> float:
+def _lag_one_autocorrelation(positions: Tensor) -> float:
     """The greatest lag-1 autocorrelation of positions shaped (chain, draw, size)."""
     deviations = positions - positions.mean((0, 1))
     return ((deviations[:, 1:] * deviations[:, :-1]).mean((0, 1)) / deviations.square().mean((0, 1))).max().item()

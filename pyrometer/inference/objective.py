@@ -132,10 +132,10 @@ class Objective:
             with self.borrowed(vector), torch.enable_grad():
                 elbo = self.guide.objective(Step({name[1:]: rows for name, rows in given.items()}, particle, age))
                 with backward(self.guide.space):
-                    slopes = torch.autograd.grad(elbo, list(self.leaves.values()), materialize_grads=True)
+                    gradients = torch.autograd.grad(elbo, list(self.leaves.values()), materialize_grads=True)
         except torch.linalg.LinAlgError:
             return {"elbo": vector.sum() * torch.nan} | self.layout.unpack(vector * torch.nan)
-        return {"elbo": elbo} | dict(zip(self.leaves, slopes, strict=True))
+        return {"elbo": elbo} | dict(zip(self.leaves, gradients, strict=True))
 
     def each(self, vector: Tensor, age: int, numbers: Bundle | None = None) -> Tensor:
         """Each particle's ELBO in the first row, and its gradient in the rest."""

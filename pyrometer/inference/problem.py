@@ -12,13 +12,12 @@ from pyrometer.errors import InputError
 from pyrometer.guides.space import placing
 from pyrometer.inference.moving import Mover
 from pyrometer.inference.priors import WithPriors
-from pyrometer.inference.scenario import Scenario
 
 
 class Problem:
     """Any Pyro model, unchanged, with the arguments to call it with: `Problem(model, x, y=y)`."""
 
-    scenario: Scenario | None = None
+    scenario: Any = None  # the `Scenario` that made it, if one did
     data: Any = None
     origin: Problem | None = None  # if `to` made it: the user's own, and what moved that
     mover: Mover | None = None
@@ -32,7 +31,7 @@ class Problem:
         self.model, self.args, self.kwargs = model, args, kwargs
 
     @classmethod
-    def of(cls, scenario: Scenario, data: Any, model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Problem:
+    def of(cls, scenario: Any, data: Any, model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Problem:
         """The problem that `scenario` made of `data`, with the user's priors in place of the model's."""
         if scenario.priors:
             model = WithPriors(model, scenario.priors)

@@ -43,8 +43,8 @@ class Ranks:
 
     def averaged(self, gradient: Gradient) -> Gradient:
         def over_ranks(position: Tensor, age: int) -> tuple[float, Tensor]:
-            elbo, slope = gradient(position, age)
-            total = torch.cat([slope, slope.new_tensor([elbo])]) / distributed.get_world_size()
+            elbo, grad = gradient(position, age)
+            total = torch.cat([grad, grad.new_tensor([elbo])]) / distributed.get_world_size()
             _add_up(total)
             return total[-1].item(), total[:-1]
 

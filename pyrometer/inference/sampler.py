@@ -12,12 +12,12 @@ from torch import Tensor
 from pyrometer.diagnostics.convergence import R_HAT_LIMIT, review_mixing, suspects
 from pyrometer.diagnostics.findings import Diagnostics, check
 from pyrometer.errors import InputError
+from pyrometer.inference import budgets
 from pyrometer.inference.method import Context, Outcome, identified, symmetries
 from pyrometer.inference.posterior import Draws, Posterior, Sites
 from pyrometer.inference.problem import Problem
 
 Record = dict[str, Tensor]
-MOST_VALUES = 250_000_000  # numbers kept by a run that chooses its own length: 2 GB in float64
 _GLANCED, _CHECKED = 6, 100  # scalars
 FEWEST_EFFECTIVE = 400  # what a run of a fixed length must reach (Vehtari et al. 2021)
 _LONGEST_FOR_SPREAD = 12  # times the first draws
@@ -121,7 +121,7 @@ class Sampler(ABC):
                 continue
             sites = chains.sites(kept)
             size = sum(values.size for values in sites.values()) / len(records)
-            most = min(most, int(MOST_VALUES / size))
+            most = min(most, int(budgets.SAMPLER_VALUES / size))
             last = not finished or goal >= most or chains.exhausted()
             table = self._mixing(identified(problem, sites), ess, last, chains.superchains)
             mixed = review_mixing(table, ess, self.r_hat)

@@ -6,14 +6,14 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from pyrometer.guides.frame import Frame
+from pyrometer.guides.whitening import Mode, Whitening
 from pyrometer.inference.engine import Bundle
 from pyrometer.inference.lbfgs import Climbed, maximise
 from pyrometer.inference.method import Refit
-from pyrometer.inference.metric import DENSE_UP_TO, Dense, Metric, diagonal
+from pyrometer.inference.metric import DENSE_UP_TO, diagonal
 from pyrometer.inference.target import Target
 
-Slope = Callable[[Tensor], tuple[Tensor, Tensor]]
+Density = Callable[[Tensor], tuple[Tensor, Tensor]]
 _NECK = 1e-5
 _SHARPNESS = 10
 _INFLATED = 0.02  # a standardised element, whose lower quartile should be 0.3
@@ -28,34 +28,34 @@ def is_tiny(target: Target) -> bool:
     return target.size <= 20 and target.work < 30_000
 
 
-def find_frames(target: Target, thorough: bool = False) -> list[Frame]:
+def find_modes(target: Target, thorough: bool = False) -> list[Mode]:
     """A Gaussian for each distinct mode that matters, the heaviest first, in centred coordinates."""
-    frames = _search(target, thorough, iterations=300)
-    _open_circles(target, frames[0])
+    modes = _search(target, thorough, iterations=300)
+    _open_circles(target, modes[0])
     # A funnel that no centring removed draws an optimiser down its neck, where there is no mass. Then one that
     # stops early does better.
     spread = target.space.flat(lambda latent: latent.spread)
-    if (frames[0].conditional_sd() < _NECK * (spread + frames[0].loc.abs())).any():
-        return _distinct(frames + _search(target, thorough, iterations=6)[:1])
-    return frames
+    if (modes[0].conditional_sd() < _NECK * (spread + modes[0].loc.abs())).any():
+        return _distinct(modes + _search(target, thorough, iterations=6)[:1])
+    return modes
 
 
-def _open_circles(target: Target, frame: Frame) -> None:
+def _open_circles(target: Target, mode: Mode) -> None:
     """An interval at whose two ends the density is the same is a circle. If the mode lies at that seam, move it."""
     space, turns = target.space, {}
     for name, latent in space.latents.items():
         span = space.spans[name]
         if latent.interval is None or latent.transform is None or name in target.context.turns:
             continue
-        share = frame.loc[span].sigmoid()
+        share = mode.loc[span].sigmoid()
         outer = ((share - 0.5).abs() > 0.25).nonzero()[:64, 0]
         if not len(outer):
             continue
-        ends = frame.loc.repeat(2, len(outer), 1)
-        ends[:, torch.arange(len(outer)), span.start + outer] = frame.loc.new_tensor([[-_SEAM], [_SEAM]])
+        ends = mode.loc.repeat(2, len(outer), 1)
+        ends[:, torch.arange(len(outer)), span.start + outer] = mode.loc.new_tensor([[-_SEAM], [_SEAM]])
         low, high = target(ends.flatten(0, 1)).log_density.reshape(2, -1)
         # Where the seam holds no mass, it does no harm. The map's own Jacobian is -_SEAM there.
-        joined = ((low - high).abs() < 1e-3) & (low + _SEAM > target(frame.loc[None]).log_density - 10)
+        joined = ((low - high).abs() < 1e-3) & (low + _SEAM > target(mode.loc[None]).log_density - 10)
         if joined.any():
             turn = torch.zeros_like(share).index_put([outer[joined]], share[outer[joined]] - 0.5)
             turns[name] = turn.reshape(latent.shape).to(latent.dtype)
@@ -63,33 +63,33 @@ def _open_circles(target: Target, frame: Frame) -> None:
         raise Refit(replace(target.context, turns={**target.context.turns, **turns}))
 
 
-def _search(target: Target, thorough: bool, iterations: int) -> list[Frame]:
+def _search(target: Target, thorough: bool, iterations: int) -> list[Mode]:
     # Centred, a hierarchical model's density grows without bound as its scale shrinks. Non-centred it does not.
     elements = target.hierarchical
     target.centre(torch.zeros(len(elements), dtype=torch.float64, device=target.space.device))
     count = (max(128, 1024 // max(target.size, 4) // 8 * 8) if thorough else 16) if is_tiny(target) else 8
     ends = _climb(target, target.starts(count, from_priors=target.size <= DENSE_UP_TO).position, iterations)
-    peaks, scales = _peaks(_slope(target), ends), ends.scale
+    peaks, scales = _peaks(_density(target), ends), ends.scale
     if not len(elements):
-        return _distinct(_frames(target, ends.position[peaks], scales[peaks]))
+        return _distinct(_fitted_modes(target, ends.position[peaks], scales[peaks]))
     found = target(ends.position)
     scales[:, elements] *= found.log_scale.exp()
     centred = target.recentred(found, torch.ones(len(elements), dtype=torch.float64, device=scales.device)).position
-    frames = _frames(target, centred[peaks], scales[peaks])
+    modes = _fitted_modes(target, centred[peaks], scales[peaks])
     # But where the data pin the elements down, it grows with their scale, and ends far above the posterior's.
     if ends.position[0, elements].abs().quantile(0.25) < _INFLATED:
         ends = _climb(target, centred[:8], iterations)
         if ends.converged.any():
-            frames += _frames(target, ends.position[ends.converged][:1], ends.scale[ends.converged][:1])
-    return _distinct(frames)
+            modes += _fitted_modes(target, ends.position[ends.converged][:1], ends.scale[ends.converged][:1])
+    return _distinct(modes)
 
 
-def _slope(target: Target) -> Slope:
-    def slope(position: Tensor) -> tuple[Tensor, Tensor]:
+def _density(target: Target) -> Density:
+    def density(position: Tensor) -> tuple[Tensor, Tensor]:
         found = target(position)
         return found.log_density, found.gradient
 
-    return slope
+    return density
 
 
 def _climb(target: Target, starts: Tensor, iterations: int) -> Climbed:
@@ -104,54 +104,54 @@ def _climb(target: Target, starts: Tensor, iterations: int) -> Climbed:
     return Climbed(positions[order], values[order], scales[order], converged[order])
 
 
-def _frames(target: Target, peaks: Tensor, scales: Tensor) -> list[Frame]:
-    frames, slope = [], _slope(target)
+def _fitted_modes(target: Target, peaks: Tensor, scales: Tensor) -> list[Mode]:
+    modes, density = [], _density(target)
     for number, (peak, scale) in enumerate(zip(peaks, scales, strict=True)):
-        frame, others = _fitted(slope, peak, scale), [*peaks[:number], *peaks[number + 1 :]]
-        spans_a_valley = not len(target.hierarchical) and any(_within(frame, other) for other in others)
-        frames.append(_local(slope, peak, scale) if spans_a_valley else frame)
-    return frames
+        mode, others = _fitted(density, peak, scale), [*peaks[:number], *peaks[number + 1 :]]
+        spans_a_valley = not len(target.hierarchical) and any(_within(mode, other) for other in others)
+        modes.append(_local(density, peak, scale) if spans_a_valley else mode)
+    return modes
 
 
-def _distinct(frames: list[Frame]) -> list[Frame]:
-    kept: list[Frame] = []
-    for frame in sorted(frames, key=lambda frame: -frame.elbo):
-        if not kept or (frame.elbo > kept[0].elbo - _MINOR and not any(_within(other, frame.loc) for other in kept)):
-            kept.append(frame)
+def _distinct(modes: list[Mode]) -> list[Mode]:
+    kept: list[Mode] = []
+    for mode in sorted(modes, key=lambda mode: -mode.elbo):
+        if not kept or (mode.elbo > kept[0].elbo - _MINOR and not any(_within(other, mode.loc) for other in kept)):
+            kept.append(mode)
     return kept
 
 
-def metric_of(frame: Frame) -> Metric:
-    return Dense(frame.factor) if frame.dense else diagonal(frame.factor)
+def metric_of(mode: Mode) -> Whitening:
+    return mode.whitening if mode.whitening.dense else diagonal(mode.factor)
 
 
-def searched_start(target: Target, chains: int) -> tuple[Bundle, Metric]:
+def searched_start(target: Target, chains: int) -> tuple[Bundle, Whitening]:
     """Chains shared out among the modes that restarts reach, and a metric fitted to the heaviest."""
-    frames = find_frames(target, thorough=True)
+    modes = find_modes(target, thorough=True)
     noise = torch.randn(chains, target.size, dtype=torch.float64, device=target.space.device)
     noise *= 1 + 1 / target.size**0.5  # wider than the posterior, so that R-hat has something to see
-    state = target(torch.stack([frames[chain % len(frames)](each) for chain, each in enumerate(noise)]))
+    state = target(torch.stack([modes[chain % len(modes)](each) for chain, each in enumerate(noise)]))
     usable = state.log_density.isfinite().all() and state.gradient.isfinite().all()
-    return state if usable else target.starts(chains), metric_of(frames[0])
+    return state if usable else target.starts(chains), metric_of(modes[0])
 
 
-def _within(frame: Frame, position: Tensor) -> bool:
-    return bool(frame.inverse()(position).norm() < 2 + len(position) ** 0.5 / 2)
+def _within(mode: Mode, position: Tensor) -> bool:
+    return bool(mode.whitened(position).norm() < 2 + len(position) ** 0.5 / 2)
 
 
-def _local(slope: Slope, loc: Tensor, scale: Tensor) -> Frame:
+def _local(density: Density, loc: Tensor, scale: Tensor) -> Mode:
     """A fit to the top of one mode alone, made on the density raised to a power."""
 
     def sharpened(position: Tensor) -> tuple[Tensor, Tensor]:
-        values, gradients = slope(position)
+        values, gradients = density(position)
         return _SHARPNESS * values, _SHARPNESS * gradients
 
     top = _fitted(sharpened, loc, scale)
-    frame = Frame(top.loc, top.factor * _SHARPNESS**0.5)
-    return replace(frame, elbo=(slope(top.loc[None])[0][0] - len(loc) / 2 + frame.log_det()).item())
+    mode = Mode(top.loc, top.factor * _SHARPNESS**0.5)
+    return replace(mode, elbo=(density(top.loc[None])[0][0] - len(loc) / 2 + mode.log_det()).item())
 
 
-def _peaks(slope: Slope, ends: Climbed) -> list[int]:
+def _peaks(density: Density, ends: Climbed) -> list[int]:
     """Of end points sorted by height: the first, and each that converged with a valley before every higher one."""
     positions, values, _, converged = ends
     size, peaks = positions.shape[1], [0]
@@ -160,13 +160,13 @@ def _peaks(slope: Slope, ends: Climbed) -> list[int]:
     left = left[left > 0] if size <= DENSE_UP_TO else left[:0]
     while len(left) and len(peaks) < _MOST_MODES:
         lines = torch.lerp(positions[left, None], positions[peaks[-1]], shares)
-        lowest = slope(lines.flatten(0, 1))[0].reshape(len(left), -1).amin(1)
+        lowest = density(lines.flatten(0, 1))[0].reshape(len(left), -1).amin(1)
         left = left[~(lowest > values[left] - 0.3)]
         peaks, left = peaks + left[:1].tolist(), left[1:]
     return peaks
 
 
-def _fitted(slope: Slope, loc: Tensor, scale: Tensor) -> Frame:
+def _fitted(density: Density, loc: Tensor, scale: Tensor) -> Mode:
     """Newton's method on the ELBO of a Gaussian, over a fixed set of draws.
 
     By Stein's lemma the mean Hessian is the regression of gradients on draws, so a Gaussian posterior is found
@@ -177,32 +177,32 @@ def _fitted(slope: Slope, loc: Tensor, scale: Tensor) -> Frame:
     half = torch.linalg.qr(half).Q * len(half) ** 0.5 if dense else half.sign()
     noise = torch.cat([half, -half])
 
-    def scored(frame: Frame) -> tuple[Frame, Tensor]:
-        values, gradients = slope(frame(noise))
-        elbo = (values.mean() + frame.log_det() + gradients.sum() * 0).nan_to_num(-torch.inf, -torch.inf, -torch.inf)
-        return replace(frame, elbo=elbo.item()), gradients @ frame.factor if dense else gradients * frame.factor
+    def scored(mode: Mode) -> tuple[Mode, Tensor]:
+        values, gradients = density(mode(noise))
+        elbo = (values.mean() + mode.log_det() + gradients.sum() * 0).nan_to_num(-torch.inf, -torch.inf, -torch.inf)
+        return replace(mode, elbo=elbo.item()), mode.whitening.transposed(gradients)
 
-    frame, pulls = scored(Frame(loc, (0.01 * scale).diag() if dense else 0.01 * scale))
+    mode, whitened = scored(Mode(loc, (0.01 * scale).diag() if dense else 0.01 * scale))
     length = 1.0
     for _ in range(60 if dense else 12):
-        if not pulls.isfinite().all() or length < 1e-3:
+        if not whitened.isfinite().all() or length < 1e-3:
             break
         if dense:
-            hessian = pulls.T @ noise / len(noise)
+            hessian = whitened.T @ noise / len(noise)
             curvatures, axes = torch.linalg.eigh(-(hessian + hessian.T) / 2)
             # A direction that is flat to rounding is improper, and widening it would never end.
             flat = curvatures.abs() < 1e-13 * curvatures.abs().max()
             curvatures = torch.where(flat, 1, curvatures.abs().clamp(min=1e-6))
-            step = axes @ (pulls.mean(0) @ axes / curvatures)
-            moved = Frame(frame(length * step), frame.factor @ (axes * curvatures ** (-length / 2)) @ axes.T)
+            step = axes @ (whitened.mean(0) @ axes / curvatures)
+            moved = Mode(mode(length * step), mode.factor @ (axes * curvatures ** (-length / 2)) @ axes.T)
         else:
-            curvatures = (pulls[:8] - pulls[8:]).square().mean(0).sqrt().clamp(min=2e-6) / 2
-            moved = Frame(frame.loc, frame.factor * curvatures ** (-length / 2))
-        trial, trial_pulls = scored(moved)
-        gain = trial.elbo - frame.elbo
+            curvatures = (whitened[:8] - whitened[8:]).square().mean(0).sqrt().clamp(min=2e-6) / 2
+            moved = Mode(mode.loc, mode.factor * curvatures ** (-length / 2))
+        trial, trial_gradients = scored(moved)
+        gain = trial.elbo - mode.elbo
         if gain > 0:
-            frame, pulls = trial, trial_pulls
+            mode, whitened = trial, trial_gradients
         if abs(gain) < 0.02 * length * size**0.5:
             break
         length = min(1, 2 * length) if gain > 0 else length / 3
-    return frame
+    return mode

@@ -14,13 +14,13 @@ from pyrometer.diagnostics.findings import Diagnostics
 from pyrometer.diagnostics.temperature import review_temperature
 from pyrometer.errors import InputError
 from pyrometer.guides.space import Placed
+from pyrometer.guides.whitening import Whitening
+from pyrometer.inference import budgets
 from pyrometer.inference.audit import audit
 from pyrometer.inference.engine import Batched, Bundle, Fixed
 from pyrometer.inference.method import Context, Outcome
-from pyrometer.inference.metric import Dense, Metric
 from pyrometer.inference.metropolis import Move, Walk, WalkChains, accept
 from pyrometer.inference.moving import Mover
-from pyrometer.inference.nuts import BUDGET, CALL_WORK
 from pyrometer.inference.objective import Batches, BatchSize
 from pyrometer.inference.posterior import Sites
 from pyrometer.inference.problem import Problem
@@ -30,9 +30,7 @@ from pyrometer.inference.target import Point, Target, backward, space_of
 
 _LONGEST_STEP = 0.5  # in posterior sds; beyond it, skew and heavy tails bring a visible bias
 _NOISE_HEAT = 0.03  # the share of variance that the batches' noise may add
-_MOST_VALUES = 40_000_000
 _ENOUGH_DRAWS = 2000  # R-hat falls with each chain's length, however many chains there are
-_MOST_MOVES = 1_000_000_000  # of one latent in one chain, under a given metric: about two minutes on a core
 
 
 class Preconditioner(Protocol):
@@ -90,9 +88,9 @@ class SGLD(Sampler):
             return _Preconditioned(self, Target(space, context), space.unconstrain(init), metric)
         target = Target(space, context, recentre=True)
         state, metric = searched_start(target, len(target.spread_chains(self.chains).log_density))
-        if self.adjusted or isinstance(metric, Dense):
+        if self.adjusted or metric.dense:
             chains = WalkChains(
-                target, _Adjusted(target), state, acceptance=0.574, pace=4 + int(target.size ** (1 / 3))
+                target, _Adjusted(target), state, acceptance=0.574, iterations_a_step=4 + int(target.size ** (1 / 3))
             )
             metric, state = chains.adapt(self.warmup, metric).metric, chains.state
             if self.adjusted:
@@ -104,19 +102,19 @@ class SGLD(Sampler):
 
 class _Adjusted(Walk):
     @staticmethod
-    def _propose(point: Point, step_size: Tensor, metric: Metric) -> Tensor:
-        push = step_size / 2 * metric.pull(point.gradient) + torch.randn_like(point.position)
+    def _propose(point: Point, step_size: Tensor, metric: Whitening) -> Tensor:
+        push = step_size / 2 * metric.transposed(point.gradient) + torch.randn_like(point.position)
         return point.position + step_size * metric.forward(push)
 
     @staticmethod
-    def _decide(old: Point, new: Point, step_size: Tensor, metric: Metric) -> Move:
+    def _decide(old: Point, new: Point, step_size: Tensor, metric: Whitening) -> Move:
         along = ((old.position - new.position) * (old.gradient + new.gradient)).sum() / 2
-        steepness = metric.pull(old.gradient).square().sum() - metric.pull(new.gradient).square().sum()
+        steepness = metric.transposed(old.gradient).square().sum() - metric.transposed(new.gradient).square().sum()
         return accept(old, new, along + step_size**2 / 8 * steepness)
 
 
 class _Unadjusted(Chains):
-    def __init__(self, method: SGLD, target: Target, batches: Batches, position: Tensor, metric: Metric) -> None:
+    def __init__(self, method: SGLD, target: Target, batches: Batches, position: Tensor, metric: Whitening) -> None:
         self.target, self.batches, self.metric = target, batches, metric
         self.centre = target(position.mean(0).expand_as(position)).unpack()
         self.estimate = Batched(self._estimate, target.context.for_checks().engine)
@@ -131,7 +129,7 @@ class _Unadjusted(Chains):
             used.reason,
             (used.work if used.tier == "compiled" else target.work),
         )
-        memory = max(_MOST_VALUES // position.numel(), 25)
+        memory = max(budgets.LANGEVIN_VALUES // position.numel(), 25)
         draws, thin = min(8000 // len(position), memory), ceil(1 / self.step_size**2)
         self.plan = Plan(draws, max_draws=min(max(16 * draws, _ENOUGH_DRAWS), memory), thin=min(thin, 1000))
         for _ in range(50 * self.plan.thin if method.warmup is None else method.warmup):
@@ -155,14 +153,17 @@ class _Unadjusted(Chains):
     def _safe_step(self, position: Tensor) -> float:
         exact = self.target(position).gradient
         stable = _stable_step(
-            lambda move: self.metric.pull(exact - self.target(position + self.metric.forward(move)).gradient), position
+            lambda move: self.metric.transposed(exact - self.target(position + self.metric.forward(move)).gradient),
+            position,
         )
-        errors = [self.metric.pull(self._gradients(position) - exact) for _ in range(20 if self.batches.sizes else 1)]
+        errors = [
+            self.metric.transposed(self._gradients(position) - exact) for _ in range(20 if self.batches.sizes else 1)
+        ]
         noise = torch.cat(errors).square().mean(0).max().item()
         return min(_LONGEST_STEP, stable, 2 * (_NOISE_HEAT / max(noise, 1e-12)) ** 0.5)
 
     def exhausted(self) -> bool:
-        return self.steps * len(self.gradients) * (self.work + 4 * CALL_WORK) > BUDGET / 2
+        return self.steps * len(self.gradients) * (self.work + 4 * budgets.CALL) > budgets.SAMPLING / 2
 
     def step(self) -> Record:
         self.steps += 1
@@ -181,8 +182,8 @@ class _Unadjusted(Chains):
 
     def review(self, kept: Record) -> Diagnostics:
         positions, gradients = (kept["position"][..., :: 1 + self.target.size // 200].double(), kept["gradient"])
-        if isinstance(self.metric, Dense) and self.target.size <= 200:  # whitened, the measure is least noisy
-            positions, gradients = self.metric.inverse(positions), self.metric.pull(gradients)
+        if self.metric.dense and self.target.size <= 200:  # whitened, the measure is least noisy
+            positions, gradients = self.metric.inverse(positions), self.metric.transposed(gradients)
         lost = int(np.sum(kept["lost"][:, -1].numpy(force=True)))
         found = review_temperature(positions.numpy(force=True), gradients.numpy(force=True), lost)
         found += audit(self.target, kept["position"]) if found.ok else Diagnostics()
@@ -196,12 +197,16 @@ class _Preconditioned(Chains):
         self.target, self.centre, self.metric, self.steps = target, centre, metric, 0
         count, self.probed = method.chains or 8, slice(None, None, 1 + target.size // 200)
         self.white, self.noise = torch.randn(2, count, target.size, device=centre.device)
-        self.position, self.pulled = self._evaluate(self.white)
+        self.position, self.whitened_gradient = self._evaluate(self.white)
         self.tier, self.reason = target.evaluate.tier, target.evaluate.reason
         self.step_size = method.step or min(
-            _LONGEST_STEP, _stable_step(lambda move: self.pulled - self._evaluate(self.white + move)[1], self.white)
+            _LONGEST_STEP,
+            _stable_step(lambda move: self.whitened_gradient - self._evaluate(self.white + move)[1], self.white),
         )
-        memory, self.budget = max(_MOST_VALUES // self.white.numel(), 16), _MOST_MOVES // self.white.numel()
+        memory, self.budget = (
+            max(budgets.LANGEVIN_VALUES // self.white.numel(), 16),
+            budgets.PRECONDITIONED_MOVES // self.white.numel(),
+        )
         draws = min(2000 // count + 1, memory)
         thin = max(min(ceil(2.5 / self.step_size**2), self.budget // (2 * draws)), 1)
         self.plan = Plan(draws, max_draws=memory, thin=thin)
@@ -217,12 +222,12 @@ class _Preconditioned(Chains):
 
     def step(self) -> Record:
         self.steps, noise = self.steps + 1, torch.randn_like(self.white)
-        self.white += self.step_size / 2 * (self.step_size * self.pulled + noise + self.noise)
-        (self.position, self.pulled), self.noise = self._evaluate(self.white), noise
+        self.white += self.step_size / 2 * (self.step_size * self.whitened_gradient + noise + self.noise)
+        (self.position, self.whitened_gradient), self.noise = self._evaluate(self.white), noise
         return {
             "position": self.position.float(),
             "white": self.white[:, self.probed].double(),
-            "gradient": self.pulled[:, self.probed].double(),
+            "gradient": self.whitened_gradient[:, self.probed].double(),
         }
 
     def sites(self, kept: Record) -> Sites:
@@ -248,10 +253,10 @@ def _stable_step(response: Callable[[Tensor], Tensor], like: Tensor) -> float:
     return (1.2 / direction.norm(dim=1).nan_to_num(1).max().sqrt()).item()
 
 
-def _advance(state: dict[str, Tensor], gradient: Tensor, step_size: Tensor, metric: Metric) -> dict[str, Tensor]:
+def _advance(state: dict[str, Tensor], gradient: Tensor, step_size: Tensor, metric: Whitening) -> dict[str, Tensor]:
     """One step. A chain whose step overflows stays where it is, and the loss is counted."""
     noise = torch.randn_like(gradient)
-    push = step_size / 2 * metric.pull(gradient) + (noise + state["noise"]) / 2
+    push = step_size / 2 * metric.transposed(gradient) + (noise + state["noise"]) / 2
     kept = push.square().sum() < 1e12
     position = torch.where(kept, state["value"] + step_size * metric.forward(push), state["value"])
     return {"value": position, "noise": noise, "lost": state["lost"] + (~kept).double()}

@@ -14,6 +14,7 @@ from pyrometer.guides.joint import log_prob, sample_sites
 from pyrometer.guides.placed import Placed, comes_and_goes
 from pyrometer.guides.plates import rows
 from pyrometer.guides.space import Space, WideSpace, placing
+from pyrometer.inference import budgets
 from pyrometer.inference.engine import Batched, Bundle, Layout
 from pyrometer.inference.engine.absorbing import Absorbing
 from pyrometer.inference.method import Context
@@ -22,8 +23,6 @@ from pyrometer.inference.problem import Problem
 _LARGEST_DETERMINISTIC = 50_000  # elements; 4,000 draws of that many take 1.6 GB
 _FIXED_PARAMS = "The model's pyro.params were held at their initial values. Only a guide learns them."
 _REACH = (1, 1, 4, 4, 1, 1, 12, 12)
-_PLAIN_WORK = 2_000_000  # what a run of a small model in plain Pyro costs, in compiled operations a chain
-_GPU_SPEED = 16  # a guess at how many times faster than two cores a GPU does a model's float64 arithmetic
 
 
 class RandomDensity(Unsupported):
@@ -128,11 +127,11 @@ class Target:
     @property
     def work(self) -> int:
         """Roughly what one chain's gradient costs."""
-        return self.evaluate.work // self.speed + (0 if self.is_fast else _PLAIN_WORK)
+        return self.evaluate.work // self.speed + (0 if self.is_fast else budgets.PLAIN_RUN)
 
     @property
     def speed(self) -> int:
-        return _GPU_SPEED if self.space.device.type == "cuda" else 1
+        return budgets.GPU_SPEED if self.space.device.type == "cuda" else 1
 
     @property
     def is_fast(self) -> bool:
@@ -177,15 +176,16 @@ class Target:
         """How much the log density varies there beyond what its gradient says, as where huge terms cancel."""
         copies = self.jittered(positions)
         found = self.probed(copies.flatten(0, 1))
-        slope = found.gradient[: len(positions)].nan_to_num(0, 0, 0)
-        levels = found.log_density.reshape(len(copies), -1) - ((copies - positions) * slope).sum(2)
+        grad = found.gradient[: len(positions)].nan_to_num(0, 0, 0)
+        levels = found.log_density.reshape(len(copies), -1) - ((copies - positions) * grad).sum(2)
         return (levels.amax(0) - levels.amin(0) + 1e-15 * levels[0].abs()).nan_to_num(torch.inf)
 
     def traced(self, position: Tensor, space: Space | None = None) -> tuple[Any, Placed]:
         """One run of the model in plain Pyro, and what placed its latents."""
-        placed = Placed(space or self.space, position, self.weights(self.centring.flat))
+        space = space or self.space
+        placed = Placed(space, position, self.weights(self.centring.flat))
         with rows(self.batches):
-            return placed.space.trace(placed), placed
+            return space.trace(placed), placed
 
     def on_trace(self, position: Tensor) -> float:
         """The log density on the traced tier, by a trace that is taken elsewhere."""

@@ -1,11 +1,8 @@
 """The loop of SVI: windows of ascent, until convergence, a monitor's word or the budget."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -16,6 +13,7 @@ from pyrometer.diagnostics.findings import Diagnostics, check
 from pyrometer.errors import InputError
 from pyrometer.guides.arithmetic import Arithmetic
 from pyrometer.guides.foreign import Foreign
+from pyrometer.inference import budgets
 from pyrometer.inference.ascent import Ascent
 from pyrometer.inference.engine import Bundle
 from pyrometer.inference.lbfgs import maximise
@@ -23,23 +21,20 @@ from pyrometer.inference.method import reseed
 from pyrometer.inference.objective import Objective
 from pyrometer.inference.pyro_own import climb_with_pyro
 from pyrometer.inference.ranks import Ranks
+from pyrometer.inference.svi_settings import Settings
 from pyrometer.inference.target import Point
 
-if TYPE_CHECKING:
-    from pyrometer.inference.svi import SVI
-
 _MOST_STEPS = 20_000
-_BUDGET = 1e12  # operations: about two minutes on two cores
 _PATIENCE = 10  # windows without a better score from the monitor
 _POLISHED_UP_TO = 3000  # parameters
 
 
-def train(method: SVI, objective: Objective, searched: bool) -> tuple[Tensor, Diagnostics]:
+def train(method: Settings, objective: Objective, searched: bool) -> tuple[Tensor, Diagnostics]:
     """The trained parameters, and what the training showed."""
     if method.distributed and objective.context.engine == "pyro":
         raise InputError('distributed=True cannot average the steps of engine="pyro". Leave engine out.')
     guide, context, ranks = objective.guide, objective.context, Ranks(method.distributed)
-    affordable = _BUDGET / max(objective.estimate.work * objective.numbers.flat.numel(), 1)
+    affordable = budgets.TRAINING / max(objective.estimate.work * objective.numbers.flat.numel(), 1)
     most = method.steps or int(np.clip(affordable, 1000, _MOST_STEPS))
     _reseed(objective, 0, 0)
     fingerprint = objective(objective.initial, 0)[0] if method.checkpoint else 0.0  # of model, data, guide and seed
@@ -105,14 +100,14 @@ def _reseed(objective: Objective, age: int, rank: int, mirrored: bool = False) -
     objective.batches.restart()
 
 
-def _score(method: SVI, objective: Objective, vector: Tensor) -> float | None:
+def _score(method: Settings, objective: Objective, vector: Tensor) -> float | None:
     if method.monitor is None:
         return None
     with objective.borrowed(vector), torch.no_grad(), Arithmetic(objective.guide.space.widening):
         return method.monitor(objective.guide)
 
 
-def _begun(method: SVI, objective: Objective, searched: bool, ranks: Ranks) -> Ascent:
+def _begun(method: Settings, objective: Objective, searched: bool, ranks: Ranks) -> Ascent:
     vector, unit = objective.initial, None
     if not any(np.isfinite(objective(vector, 0)[0]) for _ in range(20)):
         objective.context.absorb()
@@ -145,7 +140,7 @@ def _polished(objective: Objective) -> Tensor:
         mean = objective.each(vectors.value[0], 0, numbers).mean(1)
         return Bundle.of(Point(vectors.value, mean[None, 1:], mean[None, 0]))
 
-    iterations = int(np.clip(_BUDGET / 200 / (objective.estimate.work * count + 1), 20, 500))
+    iterations = int(np.clip(budgets.TRAINING / 200 / (objective.estimate.work * count + 1), 20, 500))
     polished, level = objective.initial[None], -torch.inf
     for _ in range(8):  # afresh, since what it has learned of the curvature far from the top misleads it there
         polished, value, *_ = maximise(elbo, polished, iterations, tolerance=1e-6)
@@ -156,7 +151,7 @@ def _polished(objective: Objective) -> Tensor:
     return polished[0] if after > before else objective.initial
 
 
-def _resumed(method: SVI, fingerprint: float, objective: Objective) -> Ascent | None:
+def _resumed(method: Settings, fingerprint: float, objective: Objective) -> Ascent | None:
     if not method.checkpoint or not Path(method.checkpoint).expanduser().exists():
         return None
     saved = read_archive(method.checkpoint, "checkpoint")

@@ -12,8 +12,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from pyrometer.guides.whitening import Whitening
 from pyrometer.inference.engine import Bundle, Fixed, Routine
-from pyrometer.inference.metric import Metric
 from pyrometer.inference.target import Point, Target
 
 _DIVERGENCE = 1000.0  # an energy error beyond this means that the integrator has failed
@@ -47,24 +47,24 @@ def _dot(a: Tensor, b: Tensor) -> Tensor:
     return (a * b).sum()
 
 
-def begin(point: Point, step_size: Tensor, metric: Metric) -> Tree:
+def begin(point: Point, step_size: Tensor, metric: Whitening) -> Tree:
     momentum, zero = torch.randn_like(point.position), torch.zeros_like(step_size)
     energy, end = (
         _dot(momentum, momentum) / 2 - point.log_density,
-        (point.position, momentum, metric.pull(point.gradient)),
+        (point.position, momentum, metric.transposed(point.gradient)),
     )
     return Tree(*point, energy, zero, zero, zero, zero > 0, zero > 0, step_size, energy, momentum, *end, *end)
 
 
-def drift(tree: Tree, metric: Metric) -> Tensor:
+def drift(tree: Tree, metric: Whitening) -> Tensor:
     """The next position. NaN for a stopped chain, which spares it the work on the plain tier."""
     momentum = tree.last_momentum + tree.step_size / 2 * tree.last_force
     return torch.where(tree.stopped, torch.nan, tree.last_position + tree.step_size * metric.forward(momentum))
 
 
-def kick(tree: Tree, point: Point, metric: Metric) -> Tree:
+def kick(tree: Tree, point: Point, metric: Whitening) -> Tree:
     """The one-point tree that follows `tree`."""
-    force = metric.pull(point.gradient)
+    force = metric.transposed(point.gradient)
     momentum = tree.last_momentum + tree.step_size / 2 * (tree.last_force + force)
     energy = _dot(momentum, momentum) / 2 - point.log_density
     log_weight = tree.initial_energy - energy

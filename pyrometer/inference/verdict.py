@@ -5,11 +5,8 @@ its moments agree with better ones: its own after importance reweighting, when t
 else those of a short NUTS run that starts from its draws.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -19,7 +16,8 @@ from pyrometer.diagnostics.agreement import agreement, review_agreement
 from pyrometer.diagnostics.convergence import columns
 from pyrometer.diagnostics.findings import Diagnostics, check
 from pyrometer.diagnostics.importance import elbo_parts, smoothed
-from pyrometer.guides.frame import Frame
+from pyrometer.guides.whitening import Mode
+from pyrometer.inference import budgets
 from pyrometer.inference.approximation import FLAT, TERMS, Approximation, as_chain
 from pyrometer.inference.audit import audit
 from pyrometer.inference.method import identified
@@ -28,29 +26,26 @@ from pyrometer.inference.posterior import Sites
 from pyrometer.inference.problem import Problem
 from pyrometer.inference.reach import holds_the_tails
 from pyrometer.inference.sampler import CAUSES
-from pyrometer.inference.search import find_frames, is_tiny, metric_of
+from pyrometer.inference.search import find_modes, is_tiny, metric_of
+from pyrometer.inference.svi_settings import Settings
 from pyrometer.inference.target import RandomDensity, Target, one_batch
 
-if TYPE_CHECKING:
-    from pyrometer.inference.svi import SVI
-
 _SHORT = NUTS(ess=400, r_hat=1.03, max_draws=4000, jumps=True)
-_SHORT_BUDGET = 4e11  # operations: under a minute on two cores
 _SHORT_GRADIENTS = 40_000  # what the short run takes on a kind posterior
 _CLEAR = 2 / 3  # of the tolerance; a guide that passes by less is held to a longer run,
 _LONGER = 16_000  # of this many draws,
 _LONGER_LATENTS, _LONGER_SCALARS = 100, 1000  # unless the model has more than these, deterministic sites included,
 _LONGER_SHARE = 0.01  # or the short run took more than this of its budget
-_WEIGHING_BUDGET, _WEIGHED = 2e10, 4000  # operations, and draws
+_WEIGHED = 4000  # draws
 _CHECKED_UP_TO = 5000  # latents
 _MISSED_VARIANCE = 0.1  # that a mode which the guide leaves out may add
 _CLOSE = 0.05  # reweighting understates an error, so it grants `ok` only within this
 
 
 def judge(
-    method: SVI, problem: Problem, posterior: Approximation, target: Target | None, frames: Sequence[Frame]
+    method: Settings, problem: Problem, posterior: Approximation, target: Target | None, modes: Sequence[Mode]
 ) -> Diagnostics:
-    """`target` and `frames` are the search's, if it made any that still hold."""
+    """`target` and `modes` are the search's, if it made any that still hold."""
     space = posterior.space
     if space.short:
         return check(False, "one_batch", one_batch(space))
@@ -68,19 +63,19 @@ def judge(
     if not method.check:
         return found + check(False, "check_skipped", "It was not checked against a reference, as check=False asked.")
     if target is None:
-        target, frames = _target(posterior), []
+        target, modes = _target(posterior), []
     if target is not None and not _affordable(target):
         target = None
     with posterior.active(stream=4), torch.enable_grad():
         if target is not None:
-            if not frames or (is_tiny(target) and not posterior.guide.multimodal):
-                frames = find_frames(target, thorough=True)
-            found += _review_modes(problem, target, frames, flat, method.name)
+            if not modes or (is_tiny(target) and not posterior.guide.multimodal):
+                modes = find_modes(target, thorough=True)
+            found += _review_modes(problem, target, modes, flat, method.name)
         if weights is not None:
             own = identified(problem, sites)
             ess = 1 / np.square(weights).sum()
             reliable = tail["k_hat"] < 0.7 or ess > 0.97 * len(weights)
-            even = ess > 0.75 * len(weights) and (target is None or holds_the_tails(target, frames, flat))
+            even = ess > 0.75 * len(weights) and (target is None or holds_the_tails(target, modes, flat))
             table = agreement(own, own, weights) if reliable and (even or target is None) else None
             if table is not None and even and review_agreement(table, "", _CLOSE, np.inf).ok:
                 return found + (Diagnostics() if target is None else audit(target, flat))
@@ -90,7 +85,7 @@ def judge(
             return found + _review_scales(sites, posterior) + check(False, "unchecked", _unchecked(posterior, tail))
         if not found.ok:
             return found
-        compared = _against_short_run(method, problem, posterior, target, frames[0], flat)
+        compared = _against_short_run(method, problem, posterior, target, modes[0], flat)
     return found + (compared if compared.ok else _review_scales(sites, posterior) + compared)
 
 
@@ -99,9 +94,9 @@ def _weighed(posterior: Approximation) -> tuple[Sites, Tensor, np.ndarray, bool]
     objective, space = posterior.objective, posterior.space
     batches, plain = objective.batches, objective.estimate.tier == "plain"
     work = objective.estimate.work * batches.steps_a_pass / 2
-    exact = not batches.sizes or (not plain and work < _WEIGHING_BUDGET / 400)
+    exact = not batches.sizes or (not plain and work < budgets.WEIGHING / 400)
     small = space.size <= (200 if plain else _CHECKED_UP_TO)
-    count = int(np.clip(_WEIGHING_BUDGET / max(work, 1), 400, 2000 if plain else _WEIGHED)) if small and exact else 16
+    count = int(np.clip(budgets.WEIGHING / max(work, 1), 400, 2000 if plain else _WEIGHED)) if small and exact else 16
 
     def one() -> dict[str, Tensor]:
         chosen = {
@@ -140,7 +135,7 @@ def _target(posterior: Approximation) -> Target | None:
 
 def _affordable(target: Target) -> bool:
     largest = 200 if target.evaluate.tier == "plain" else _CHECKED_UP_TO
-    return target.size <= largest and target.work * _SHORT_GRADIENTS <= _SHORT_BUDGET
+    return target.size <= largest and target.work * _SHORT_GRADIENTS <= budgets.CHECKING
 
 
 def _unchecked(posterior: Approximation, tail: dict[str, float]) -> str:
@@ -156,22 +151,22 @@ def _unchecked(posterior: Approximation, tail: dict[str, float]) -> str:
     )
 
 
-def _review_modes(problem: Problem, target: Target, frames: Sequence[Frame], flat: Tensor, guide: str) -> Diagnostics:
+def _review_modes(problem: Problem, target: Target, modes: Sequence[Mode], flat: Tensor, guide: str) -> Diagnostics:
     """Whether the guide covers each mode that restarts reached, counting modes that differ only in labels as one."""
-    if len(frames) < 2 or not len(flat):
+    if len(modes) < 2 or not len(flat):
         return Diagnostics(figures={"modes": 1})
     noise = torch.randn(1, 64, target.size, dtype=torch.float64, device=flat.device)
-    around = [identified(problem, target.sites(frame(noise))) for frame in frames]
+    around = [identified(problem, target.sites(mode(noise))) for mode in modes]
     family = [
         next(j for j in range(i + 1) if i == j or not agreement(around[i], around[j]).mean_error.max() > 1.5)
-        for i in range(len(frames))
+        for i in range(len(modes))
     ]
-    nearest = torch.stack([f.inverse()(flat).square().sum(1) / 2 + f.log_det() - f.elbo for f in frames]).argmin(0)
-    held = np.bincount(family, np.bincount(nearest.numpy(force=True), minlength=len(frames))) / len(flat)
-    mass = np.bincount(family, torch.tensor([frame.elbo for frame in frames]).double().softmax(0).numpy())
+    nearest = torch.stack([f.whitened(flat).square().sum(1) / 2 + f.log_det() - f.elbo for f in modes]).argmin(0)
+    held = np.bincount(family, np.bincount(nearest.numpy(force=True), minlength=len(modes))) / len(flat)
+    mass = np.bincount(family, torch.tensor([mode.elbo for mode in modes]).double().softmax(0).numpy())
     missed = (held < mass / 4) & (mass > 0)
     # A little mass, far enough away, is most of the variance.
-    gaps = [agreement(around[mode], around[held.argmax()]).mean_error.max() for mode in missed.nonzero()[0]]
+    gaps = [agreement(around[each], around[held.argmax()]).mean_error.max() for each in missed.nonzero()[0]]
     advice = "Give it more components." if guide == "mixture" else "Use mixture."
     return Diagnostics(figures={"modes": len(set(family))}) + check(
         mass[missed].sum() < 0.01 and mass[missed] @ np.nan_to_num(np.square(gaps)) < _MISSED_VARIANCE,
@@ -198,14 +193,14 @@ def _review_scales(sites: Sites, posterior: Approximation) -> Diagnostics:
 
 
 def _against_short_run(
-    method: SVI, problem: Problem, posterior: Approximation, target: Target, frame: Frame, flat: Tensor
+    method: Settings, problem: Problem, posterior: Approximation, target: Target, mode: Mode, flat: Tensor
 ) -> Diagnostics:
     count = 4 if target.evaluate.tier == "plain" else 8
     pool = target(flat[:64])
     usable = pool.log_density.isfinite() & pool.gradient.isfinite().all(1)
     starts = target(pool.position[usable][:count]) if usable.sum() >= count else target.starts(count)
     chains = NutsChains(
-        _SHORT, target, starts, metric_of(frame), _SHORT_BUDGET, draws=2000 // count if count > 4 else 200
+        _SHORT, target, starts, metric_of(mode), budgets.CHECKING, draws=2000 // count if count > 4 else 200
     )
     own = identified(problem, posterior.draws())
     for source, run in [("a short NUTS run", _SHORT), ("a long NUTS run", replace(_SHORT, draws=_LONGER // count))]:

@@ -8,8 +8,9 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from pyrometer.guides.whitening import Whitening
 from pyrometer.inference.engine import Bundle
-from pyrometer.inference.metric import Metric, as_if_gaussian, diagonal, fisher_scale
+from pyrometer.inference.metric import as_if_gaussian, diagonal, fisher_scale, refitted
 from pyrometer.inference.target import Target
 
 _FIRST_WINDOWS = (5, 5, 5, 10, 10, 15, 20)
@@ -21,10 +22,10 @@ class Kernel(Protocol):
 
     acceptance: float  # the rate to aim for
     smooth: bool  # whether the density's gradient tells of its shape, which it does not where that jumps
-    pace: int  # how many of its iterations go as far as one of NUTS
+    iterations_a_step: int  # how many of its iterations go as far as one of NUTS
 
-    def move(self, state: Bundle, step_size: Bundle, metric: Bundle, haste: int) -> tuple[Bundle, Tensor]:
-        """The next state, and each chain's acceptance. `haste` falls to 0 as the metric becomes trustworthy."""
+    def move(self, state: Bundle, step_size: Bundle, metric: Bundle, depth_cut: int) -> tuple[Bundle, Tensor]:
+        """The next state, and each chain's acceptance. `depth_cut` falls to 0 as the metric becomes trustworthy."""
 
     def exhausted(self, share: float) -> bool:
         """Whether it has spent this share of its budget."""
@@ -40,7 +41,7 @@ class Warmup:
     different ones. After it, the metric is refitted to the draws and gradients of all of them.
     """
 
-    def __init__(self, target: Target, kernel: Kernel, state: Bundle, metric: Metric | None = None) -> None:
+    def __init__(self, target: Target, kernel: Kernel, state: Bundle, metric: Whitening | None = None) -> None:
         self.target, self.kernel, self.state = target, kernel, state
         self.scale = (1 / state.gradient.abs().mean(0).sqrt()).clamp(1e-10, 1)
         self.informed = metric is not None
@@ -50,8 +51,10 @@ class Warmup:
 
     def run(self, iterations: int | None) -> None:
         """Adapt for about this many iterations; or, given None, until nothing changes much."""
-        last = (25 if iterations is None else iterations // 4) * (self.kernel.pace if iterations is None else 1)
-        most = _MOST_ITERATIONS * self.kernel.pace if iterations is None else iterations - last
+        last = (25 if iterations is None else iterations // 4) * (
+            self.kernel.iterations_a_step if iterations is None else 1
+        )
+        most = _MOST_ITERATIONS * self.kernel.iterations_a_step if iterations is None else iterations - last
         if len(self.target.hierarchical) and not self.informed:
             self.state = self.target.recentred(self.state, torch.full_like(self.state.loc[0], 0.5))
         with self.target.context.bar("warm-up", iterations) as self.bar:
@@ -59,9 +62,9 @@ class Warmup:
                 length = min(length, most - self.iterations)
                 if length < 3 or self.kernel.exhausted(0.4):
                     break
-                haste = max(0, (2 if self.informed else 5) - number)
-                states = self._window(length, haste)
-                if not haste and self.kernel.stalls(states, self.step_size):
+                depth_cut = max(0, (2 if self.informed else 5) - number)
+                states = self._window(length, depth_cut)
+                if not depth_cut and self.kernel.stalls(states, self.step_size):
                     self.step_size = self.step_size.median().expand(len(self.step_size))
                     return
                 settled = self._adapt(states, number)
@@ -72,15 +75,15 @@ class Warmup:
     def _windows(self) -> Iterator[int]:
         longer = (int(30 * 1.3**number) for number in count())
         for lengths in (_FIRST_WINDOWS, longer):
-            yield from (length * self.kernel.pace for length in lengths)
+            yield from (length * self.kernel.iterations_a_step for length in lengths)
 
-    def _window(self, length: int, haste: int) -> list[Bundle]:
+    def _window(self, length: int, depth_cut: int) -> list[Bundle]:
         metric, states = Bundle.shared(self.metric), []
         for iteration in range(length):
-            self.state, acceptance = self.kernel.move(self.state, Bundle.of(self.step_size), metric, haste)
-            gain = (2.5 if haste else 1.5) / sqrt(1 + iteration / 2)
+            self.state, acceptance = self.kernel.move(self.state, Bundle.of(self.step_size), metric, depth_cut)
+            gain = (2.5 if depth_cut else 1.5) / sqrt(1 + iteration / 2)
             self.step_size = self.step_size * (gain * (acceptance - self.kernel.acceptance)).exp()
-            if (iteration + 1) % self.kernel.pace == 0 or length < 3 * self.kernel.pace:
+            if (iteration + 1) % self.kernel.iterations_a_step == 0 or length < 3 * self.kernel.iterations_a_step:
                 states.append(self.target(self.state.position) if len(self.target.hierarchical) else self.state)
             self.bar.update()
         self.iterations += length
@@ -120,9 +123,9 @@ class Warmup:
         self.scale = fisher_scale(positions, gradients, self.scale)
         old, self.metric = (
             self.metric,
-            (diagonal(self.scale) if diagonal_only else self.metric.refitted(positions, gradients)),
+            (diagonal(self.scale) if diagonal_only else refitted(self.metric, positions, gradients)),
         )
-        before, after = (metric.pull(gradients).square().mean() for metric in (old, self.metric))
+        before, after = (metric.transposed(gradients).square().mean() for metric in (old, self.metric))
         wider = old.inverse(positions).square().mean() / self.metric.inverse(positions).square().mean()
         self.step_size = self.step_size * (before / after).sqrt().nan_to_num(1).clamp(0.01, 100)
         self.step_size = self.step_size.clamp(max=2)
@@ -138,8 +141,8 @@ class Warmup:
         if not len(elements):
             return False
         old = self.target.centring.flat[elements]
-        pulls = torch.cat([(state.gradient[:, elements] * (old * state.log_scale).exp())[good] for state in states])
-        best = 1 - 1 / pulls.square().mean(0).clamp(min=1)
+        gradients = torch.cat([(state.gradient[:, elements] * (old * state.log_scale).exp())[good] for state in states])
+        best = 1 - 1 / gradients.square().mean(0).clamp(min=1)
         weights = torch.where(best < 0.45, 0, torch.where(best > 0.9, 1, best))
         for span in self.target.space.spans.values():
             site = (elements >= span.start) & (elements < span.stop)

@@ -20,7 +20,8 @@ def known_for(name):
 def test_mean_spread_and_evidence_are_exact(name):
     known = known_for(name)
     fit = pmr.fit(known.problem, name)
-    known.assert_matched_by(fit, mean=0.1, sd=0.07)
+    count = fit.draws["mu"].size  # independent, so five standard errors are these
+    known.assert_matched_by(fit, mean=5 / count**0.5, sd=5 / (2 * count) ** 0.5)
     figures = fit.diagnostics.figures
     assert figures["log_evidence"] == pytest.approx(known.log_evidence, abs=0.02)
     assert -0.08 < figures["elbo"] - known.log_evidence < 4 * figures["elbo_error"] + 1e-4
@@ -45,13 +46,16 @@ def test_it_trains_under_pyros_own_svi(name):
     with pyro.get_param_store().scope():
         pyro.set_rng_seed(0)
         guide = GUIDES[name](model)
-        steps = 60 if name in ("flow", "mixture") else 150
-        svi = pyro.infer.SVI(model, guide, pyro.optim.ClippedAdam({"lr": 0.15, "lrd": 0.1 ** (1 / steps)}), guide.loss)
+        steps = 200 if name in ("flow", "mixture") else 500
+        svi = pyro.infer.SVI(model, guide, pyro.optim.ClippedAdam({"lr": 0.15, "lrd": 0.02 ** (1 / steps)}), guide.loss)
         for _ in range(steps):
             svi.step(*args)
         guide.finish()
-        draws = pyro.infer.Predictive(model, guide=guide, num_samples=50)(*args)
-    assert draws["mu"].mean() == pytest.approx(2.4, abs=0.6)
+        draws = pyro.infer.Predictive(model, guide=guide, num_samples=400)(*args)
+    mean, sd = known.moments["mu"]
+    # Four standard errors of 400 draws. The rate ends small enough that Adam's own noise is under one.
+    assert draws["mu"].mean().item() == pytest.approx(mean, abs=4 * sd / 400**0.5)
+    assert draws["mu"].std().item() == pytest.approx(0 if name == "map" else sd, abs=4 * sd / 800**0.5)
     assert draws["z"].shape[-1] == 6
 
 

@@ -1,7 +1,7 @@
 """The ways out of torch that bypass the dispatcher, and would freeze a value in a trace silently."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,9 +11,6 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from pyrometer.inference.engine.graph import Untraceable
-
-if TYPE_CHECKING:
-    from pyrometer.inference.engine.tracer import Recorder
 
 BRANCHES = "it reads a latent's value in Python (an if, item(), tolist() or numpy())"
 _READS = {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.__float__, Tensor.__int__}
@@ -31,7 +28,7 @@ def tensors(values: Sequence[Any]) -> list[Tensor]:
 class NoEscape(TorchFunctionMode):
     """Refuses a read of any tensor that the recorder tracks, but for two that can be put as operations."""
 
-    def __init__(self, recorder: "Recorder") -> None:
+    def __init__(self, recorder: Any) -> None:
         super().__init__()
         self.recorder = recorder
 

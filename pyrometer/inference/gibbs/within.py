@@ -12,7 +12,7 @@ from pyrometer.inference.discrete.terms import Values
 from pyrometer.inference.engine import Batched, Bundle
 from pyrometer.inference.gibbs.sitewise import SitewiseChains
 from pyrometer.inference.method import Context
-from pyrometer.inference.metropolis import Metropolis, Walk, WalkChains, best_acceptance, walk_pace
+from pyrometer.inference.metropolis import Metropolis, Walk, WalkChains, best_acceptance, walk_iterations
 from pyrometer.inference.nuts import NUTS, NutsChains
 from pyrometer.inference.posterior import Sites
 from pyrometer.inference.problem import Problem
@@ -87,8 +87,8 @@ class _Alternating:
     target: Any
     state: Bundle
 
-    def move(self, state: Bundle, step_size: Bundle, metric: Bundle, haste: int) -> tuple[Bundle, Tensor]:
-        return self._kernel().move(self.target.alternate(state), step_size, metric, haste)
+    def move(self, state: Bundle, step_size: Bundle, metric: Bundle, depth_cut: int) -> tuple[Bundle, Tensor]:
+        return self._kernel().move(self.target.alternate(state), step_size, metric, depth_cut)
 
     def step(self) -> Record:
         record = self._kernel().step()
@@ -121,6 +121,6 @@ def within(kernel: NUTS | Metropolis, others: SitewiseChains, context: Context) 
     state = target.starts(len(others.states))
     if isinstance(kernel, NUTS):
         return _Nuts(kernel, target, state)
-    chains = _Walk(target, Walk(target), state, best_acceptance(target.size), walk_pace(target.size))
+    chains = _Walk(target, Walk(target), state, best_acceptance(target.size), walk_iterations(target.size))
     chains.adapt(kernel.warmup)
     return chains
