@@ -12,6 +12,7 @@ from scipy.ndimage import gaussian_filter
 
 import pyrometer as pmr
 from pyrometer.models.tomography import simulate
+from pyrometer.models.tomography.cosines import to_waves
 from pyrometer.models.tomography.linear import GaussianPosterior
 from pyrometer.models.tomography.projector import back_project
 
@@ -29,7 +30,9 @@ def region_sds(problem, fit):
     weights = torch.zeros_like(prior.sd)
     weights[region] = 1 / 64
     drawn = fit.posterior.pooled("volume")[(..., *region)].mean((1, 2, 3)).std()
-    return f"region sd {drawn:.4f}, exactly {GaussianPosterior(prior.sd, rays, noise).sd_of(weights):.4f}"
+    waves = to_waves(weights)
+    exact = (waves * GaussianPosterior(prior.sd, rays, noise).solve(waves, 1e-6)).sum().sqrt()
+    return f"region sd {drawn:.4f}, exactly {exact:.4f}"
 
 
 def accuracy():

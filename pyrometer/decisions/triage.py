@@ -17,7 +17,7 @@ def triage(
     """A decision for each row, from the costs of approving a defaulter and of declining a payer.
 
     Approval is cheaper where the chance of default is below cost_decline / (cost_default + cost_decline).
-    The `budget`, a share of the rows, goes to review: those for whom settling the model's doubt about the
+    The `budget`, a share of the rows, goes to review: those for whom settling the uncertainty about the
     probability would save the most (the expected value of perfect information; Howard 1966).
 
     Columns: decision, probability, lower, upper, expected_cost (of the better of approve and decline),

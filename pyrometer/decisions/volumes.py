@@ -1,4 +1,4 @@
-"""The reconstruction, its doubt, and a family of plausible volumes."""
+"""The reconstruction, its uncertainty, and a family of plausible volumes."""
 
 import numpy as np
 

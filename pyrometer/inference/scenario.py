@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 import pandas as pd
 
+from pyrometer.data.tables import read_table
 from pyrometer.diagnostics.findings import Diagnostics
 from pyrometer.errors import Unsupported
 from pyrometer.inference.posterior import Posterior, Sites
@@ -38,10 +39,12 @@ class Scenario(Protocol):
 
     name: ClassVar[str]
     compared: ClassVar[tuple[str, ...]] = ("normal", "full_rank", "nuts")  # when the user names no methods
+    unlisted: ClassVar[str] = ""  # why a method that `methods` leaves out is refused; with no reason, it runs as given
     priors: Mapping[str, Any] | None
 
     def read(self, source: Any) -> Any:
         """Data from a path, or from data already in memory. Every source passes here first."""
+        return read_table(source)
 
     def simulate(self, seed: int) -> Problem:
         """A problem on simulated data."""
@@ -96,13 +99,26 @@ class Scenario(Protocol):
         """The scenario's own findings on any method's fit, such as collinear columns."""
         return Diagnostics()
 
+    @property
+    def methods(self) -> Mapping[str, Method]:
+        """What each method's name runs here. "auto" is the default, and "svi" stands for every guide not listed."""
+        return {}
+
     def adapt(self, method: Method) -> Method:
-        """`method` with the settings it left open filled in, where this model is known to need them."""
+        """The entry of `methods` for `method`, with every setting that the user gave."""
+        if hasattr(method, "method"):  # an entry already, such as the method of an earlier fit
+            return method
+        methods = self.methods
+        for name in (method.name, *(kind.__name__.lower() for kind in type(method).__mro__)):
+            if name in methods:
+                return methods[name] if name == "auto" else _overlaid(methods[name], method)
+        if self.unlisted and methods:
+            raise Unsupported(f"{method.name} {self.unlisted}")
         return method
 
     def default_method(self) -> Method | None:
         """What `auto` runs. None: the cheapest method that passes its checks."""
-        return None
+        return self.methods.get("auto")
 
     def conditionals(self, problem: Problem, context: Context) -> Any:
         """The model's own full conditionals, for `Gibbs`. None: it finds what it can in the model."""
@@ -111,3 +127,13 @@ class Scenario(Protocol):
     def update(self, fit: Fit, data: Any, context: Context) -> Fit:
         """A new fit that has also seen `data`, with `fit` as its prior. `fit` is left as it was."""
         raise Unsupported(f"{self.name} cannot be updated: fit it again on all the rows.")
+
+
+def _overlaid(entry: Any, given: Any) -> Method:
+    """`given`, with `entry`'s settings where it kept the defaults. An entry that wraps a `method` goes round it."""
+    if hasattr(entry, "method"):
+        return replace(entry, method=_overlaid(entry.method, given))
+    if not isinstance(given, type(entry)):
+        return given
+    left = [field.name for field in fields(entry) if getattr(given, field.name) is field.default]
+    return replace(given, **{name: getattr(entry, name) for name in left})

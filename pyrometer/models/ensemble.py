@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import nn
 
+from pyrometer.data.records import stored
 from pyrometer.diagnostics.findings import Diagnostics, check
 from pyrometer.diagnostics.holdout import review_calibration
-from pyrometer.errors import InputError, Unsupported
+from pyrometer.errors import InputError
 from pyrometer.guides import Guide
 from pyrometer.inference.approximation import Approximation, as_chain
-from pyrometer.inference.auto import Auto
 from pyrometer.inference.method import Context, Method, Outcome, reseed
 from pyrometer.inference.posterior import Draws
 from pyrometer.inference.problem import Problem
@@ -49,12 +49,13 @@ def held_out(units: int, number: int, seed: int) -> np.ndarray:
     return np.random.default_rng(seed).permutation(units) % folds == number % folds
 
 
+@stored("ensemble")
 @dataclass(frozen=True)
 class Ensemble:
     """An even mixture of `members` guides, each from its own start and without its own fifth of the units.
 
     Every unit is trained on, and yet each member is stopped, and its calibration measured, on units that it
-    has not seen. One guide sits in one of the posterior's many modes, so the mixture also doubts more truly
+    has not seen. One guide sits in one of the posterior's many modes, so the mixture also has a truer spread
     (Lakshminarayanan, Pritzel and Blundell 2017). Each member is a chain of the draws.
     """
 
@@ -64,24 +65,16 @@ class Ensemble:
     def __post_init__(self) -> None:
         if not (isinstance(self.members, int | np.integer) and self.members >= 1):
             raise InputError(f"members must be a whole number of at least 1, not {self.members!r}.")
-
-    @classmethod
-    def adapting(cls, method: Method, members: int, defaults: SVI, instead: str) -> Method:
-        """`method` for a network, with the `defaults` for whatever it left open."""
-        if isinstance(method, Ensemble):
-            return method
-        method = SVI() if isinstance(method, Auto) else method
-        if not isinstance(method, SVI):
-            raise Unsupported(f"{method.name} cannot sample a network's thousands of weights. Use {instead}.")
-        if not isinstance(method.batch_size, int | None):
-            raise InputError(f"batch_size must be one whole number here, not {method.batch_size!r}.")
-        open_ = ("steps", "rate", "batch_size", "init_scale", "particles")
-        filled = {name: getattr(method, name) or getattr(defaults, name) for name in open_}
-        return cls(replace(method, **filled, patient=True), 1 if method.name == "map" else members)
+        if not isinstance(self.method.batch_size, int | None):
+            raise InputError(f"batch_size must be one whole number here, not {self.method.batch_size!r}.")
 
     @property
     def name(self) -> str:
         return self.method.name
+
+    @property
+    def description(self) -> str:
+        return f"early-stopped ensemble of {self.members} {self.name}"
 
     def run(self, problem: Problem, context: Context) -> Outcome:
         scenario = cast(NetworkScenario, problem.scenario)
@@ -94,8 +87,10 @@ class Ensemble:
             if "interrupted" in outcomes[-1].diagnostics.codes:
                 break
         chains, last = [outcome.posterior.draws() for outcome in outcomes], outcomes[-1]
-        problems = dict.fromkeys(each for outcome in outcomes for each in outcome.diagnostics.problems)
-        found = replace(last.diagnostics, problems=tuple(problems))
+        # `mini_batch` draws new rows at each step, which a member's checks take for one fixed batch.
+        problems = dict.fromkeys(each for one in outcomes for each in one.diagnostics.without("one_batch").problems)
+        note = f"This is an {self.description}: each member trains without a fold of the data, and stops on it."
+        found = replace(last.diagnostics, problems=tuple(problems)) + Diagnostics(notes=(note,))
         # A member's own checks see one fold and the output's bias, which says nothing of the mixture of them all.
         found += check(
             found.codes & {"unchecked", "check_skipped", "point_estimate"},
@@ -107,7 +102,6 @@ class Ensemble:
             posterior=Draws({name: np.concatenate([each[name] for each in chains]) for name in chains[0]}),
             diagnostics=found + _review(np.concatenate(pits)),
             check_seconds=sum(outcome.check_seconds for outcome in outcomes),
-            method=self.method,
         )
 
     def _member(self, scenario: NetworkScenario, fold: Fold, context: Context, number: int) -> Outcome:
@@ -124,6 +118,12 @@ class Ensemble:
         guide = cast(Approximation, outcome.posterior)
         drawn = guide.sample(guide.sites, 1 if guide.guide.is_point else _DRAWS, stream=2)
         return replace(outcome, posterior=Draws(as_chain({name: v.float() for name, v in drawn.items()})))
+
+
+def ensembles(training: SVI, members: int) -> dict[str, Method]:
+    """The `methods` of a network's scenario. `map` is the point estimate to compare with, so it has one member."""
+    mixed = Ensemble(replace(training, patient=True), members)
+    return {"auto": mixed, "svi": mixed, "map": Ensemble(replace(mixed.method, guide="map"), 1)}
 
 
 @dataclass

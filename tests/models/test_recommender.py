@@ -1,5 +1,7 @@
 import gzip
 from dataclasses import replace
+from inspect import getfile
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -16,6 +18,7 @@ from pyrometer.inference.gibbs import Gibbs
 from pyrometer.inference.method import Context
 from pyrometer.inference.nuts import NUTS
 from pyrometer.inference.runner import run
+from pyrometer.models.recommender.model import factorisation
 from pyrometer.models.recommender.ridge import Normals, Ratings
 from pyrometer.models.recommender.scenario import Recommender
 from pyrometer.models.recommender.simulate import ratings
@@ -28,6 +31,12 @@ TRAIN, TEST = TABLE[:7000], TABLE[7000:]
 @pytest.fixture(scope="module")
 def fit():
     return run(Recommender(rank=4).encode(TRAIN), Gibbs(draws=100, warmup=60), Context())
+
+
+def test_the_model_to_copy_is_the_one_fitted(fit):
+    assert fit.problem.model is factorisation
+    assert all(isinstance(each, torch.Tensor | int) for each in fit.problem.args)
+    assert "pyrometer" not in Path(getfile(factorisation)).read_text()
 
 
 def test_batched_ridge_matches_a_plain_solve():
@@ -173,6 +182,7 @@ def test_an_update_is_unchecked_and_keeps_its_parents_faults(fit):
 
 
 def test_an_update_refuses_a_prior_that_it_would_ignore(fit):
-    own = replace(fit, scenario=replace(fit.scenario, priors={"steadiness": dist.Gamma(2.0, 2.0)}))
+    scenario = replace(fit.scenario, priors={"steadiness": dist.Gamma(2.0, 2.0)})
+    own = replace(fit, posterior=replace(fit.posterior), scenario=scenario)
     with pytest.raises(InputError, match="prior on steadiness"):
         own.update(TEST[:5])

@@ -1,3 +1,7 @@
+import re
+from inspect import getfile
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pyro.distributions as dist
@@ -8,7 +12,7 @@ import pyrometer as pmr
 from pyrometer.cli import main
 from pyrometer.diagnostics.scores import auc
 from pyrometer.models.rul.forecast import Forecast, weibulls
-from pyrometer.models.rul.model import CensoredWeibull, WeibullLSTM
+from pyrometer.models.rul.model import CensoredWeibull, WeibullLSTM, weibull_lstm
 from pyrometer.models.rul.simulate import pumps
 
 TABLE = pumps(0, 100, running=0.4)[0]
@@ -19,6 +23,22 @@ ONE = TEST[TEST.unit == 1]
 @pytest.fixture(scope="module")
 def fit():
     return pmr.fit(pmr.scenario("rul", TABLE, failed="failed", members=1), pmr.SVI(steps=450))
+
+
+def test_the_model_to_copy_is_the_one_fitted(fit):
+    assert fit.problem.model is weibull_lstm
+    assert all(isinstance(each, torch.nn.Module | torch.Tensor | float | None) for each in fit.problem.args)
+    assert re.findall(r"pyrometer\S*", Path(getfile(weibull_lstm)).read_text()) == ["pyrometer.models.networks"]
+
+
+def test_the_encoder_follows_the_problems_seed_and_its_device(monkeypatch, gpu):
+    monkeypatch.setattr("pyrometer.models.rul.scenario.TRAINING", pmr.SVI(steps=3, batch_size=16, init_scale=0.01))
+    table, contexts, run = TEST[TEST.unit <= 4], [], pmr.SVI.run
+    first, again, other = (pmr.scenario("rul", table, last_layer=True, seed=seed).args[1] for seed in (1, 1, 2))
+    assert torch.equal(first, again) and not torch.equal(first, other)
+    monkeypatch.setattr(pmr.SVI, "run", lambda *args: contexts.append(args[2]) or run(*args))
+    pmr.scenario("rul", table, last_layer=True, encoder_device="cuda")
+    assert [each.device.type for each in contexts] == ["cuda"]
 
 
 def test_survival_is_finite_far_in_the_tail():

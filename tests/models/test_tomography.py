@@ -7,7 +7,7 @@ import torch
 import pyrometer as pmr
 from pyrometer.cli import main
 from pyrometer.data.tilts import read_mrc, write_mrc
-from pyrometer.models.tomography.cosines import from_waves
+from pyrometer.models.tomography.cosines import from_waves, to_waves
 from pyrometer.models.tomography.linear import GaussianPosterior
 from pyrometer.models.tomography.projector import back_project, centred, project, projector
 from pyrometer.models.tomography.scenario import region_means
@@ -47,7 +47,9 @@ def test_a_few_exact_draws_are_not_ok(problem):
 
 def test_map_and_linear_solves_are_exact(problem, exact):
     (weights, mean, sd), (prior, rays, _, noise) = exact, problem.args
-    assert GaussianPosterior(prior.sd, rays, noise).sd_of(weights) == pytest.approx(sd, rel=1e-4)
+    waves = to_waves(weights)
+    variance = float((waves * GaussianPosterior(prior.sd, rays, noise).solve(waves, 1e-6)).sum())
+    assert variance**0.5 == pytest.approx(sd, rel=1e-4)
     np.testing.assert_allclose(pmr.volumes(pmr.fit(problem, "map"))["mean"], mean, atol=sd / 4)
 
 

@@ -77,8 +77,9 @@ class FaultDiagnosis(Scenario):
         )
         return (learned if self.cases is None else learned._counting(read_table(self.cases)))._problem()
 
-    def default_method(self) -> Method:
-        return Exact() if eliminable(self.network, self.evidence or {}) else Gibbs()
+    @property
+    def methods(self) -> Mapping[str, Method]:
+        return {"auto": Exact() if eliminable(self.network, self.evidence or {}) else Gibbs()}
 
     def update(self, fit: Fit, data: pd.DataFrame, context: Context) -> Fit:
         if not isinstance(data, pd.DataFrame):

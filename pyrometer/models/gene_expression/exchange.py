@@ -45,10 +45,12 @@ class Exchange:
         """Average in each gene's conditional chance of a sizeable variance, in one of the chains."""
         chain = self.random.integers(len(local))
         solved = np.linalg.inv(covariance[chain]) @ self.x
-        reach, pull = np.einsum("ij,ij->j", solved, self.x), self.y @ solved
-        rest = np.maximum(1 - variances(local[chain], overall[chain], slab[chain]) * reach, 1e-9)
-        reach, pull, size = reach / rest, pull / rest, 0.2**2  # as if the gene were out
-        log_odds = np.log(overall[chain] / 0.1) + 0.5 * (size * pull**2 / (1 + size * reach) - np.log1p(size * reach))
+        leverage, score = np.einsum("ij,ij->j", solved, self.x), self.y @ solved
+        rest = np.maximum(1 - variances(local[chain], overall[chain], slab[chain]) * leverage, 1e-9)
+        leverage, score, size = leverage / rest, score / rest, 0.2**2  # as if the gene were out
+        log_odds = np.log(overall[chain] / 0.1) + 0.5 * (
+            size * score**2 / (1 + size * leverage) - np.log1p(size * leverage)
+        )
         self.chance += rate**2 * 2 * (0.5 + 0.5 * np.tanh(log_odds / 2) - self.chance)
 
     def move(self, covariance: np.ndarray, local: np.ndarray, overall: np.ndarray, slab: np.ndarray) -> np.ndarray:

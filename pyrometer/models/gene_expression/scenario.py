@@ -12,7 +12,6 @@ from pyro import poutine
 from pyrometer.data.columns import as_numbers, column, names
 from pyrometer.data.records import stored
 from pyrometer.data.splits import Split, split_at_random
-from pyrometer.data.tables import read_table
 from pyrometer.diagnostics import scores
 from pyrometer.diagnostics.findings import Diagnostics
 from pyrometer.errors import InputError
@@ -54,9 +53,6 @@ class GeneExpression(Scenario):
     def __post_init__(self) -> None:
         if not 0 < self.expected_genes < np.inf:
             raise InputError(f"expected_genes must be above 0, such as 10, not {self.expected_genes!r}.")
-
-    def read(self, source: Any) -> pd.DataFrame:
-        return read_table(source)
 
     def simulate(self, seed: int) -> Problem:
         return self.encode(simulate.expression(seed)[0].rename(columns={"y": self.target}))
@@ -104,8 +100,9 @@ class GeneExpression(Scenario):
         unused = self.matrix.unused if self.matrix else {}
         return Diagnostics(notes=tuple(f"Column {name!r} was left out: {why}." for name, why in unused.items()))
 
-    def default_method(self) -> Method:
-        return Gibbs()
+    @property
+    def methods(self) -> Mapping[str, Method]:
+        return {"auto": Gibbs()}
 
     def conditionals(self, problem: Problem, context: Context) -> HorseshoeChains | None:
         if not set(self.priors or ()) <= set(SCALES):

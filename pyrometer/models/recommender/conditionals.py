@@ -1,4 +1,8 @@
-"""Blocked Gibbs for the factorisation: each user's bias and factors as one block, then each item's."""
+"""Blocked Gibbs for the factorisation: each user's bias and factors as one block, then each item's.
+
+Given the items' traits X, a user's are N(A⁻¹ (w X'y + m / t²), A⁻¹) with A = w X'X + diag(1 / t²), for the user's
+precision w and the prior N(m, t²) (Salakhutdinov and Mnih 2008).
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,30 +16,21 @@ from pyrometer.diagnostics.findings import Diagnostics
 from pyrometer.inference.gibbs import Conditionals
 from pyrometer.inference.method import Context
 from pyrometer.inference.sampler import Plan, Record
-from pyrometer.models.recommender.model import STEADINESS
+from pyrometer.models.recommender import model
 from pyrometer.models.recommender.ridge import Normals, Ratings
 
-BUDGET, FEWEST_SWEEPS = 3.5e9, 50  # for each chain
+BUDGET, FEWEST_SWEEPS = 3.5e9, 50  # for each chain; by 50 sweeps held-out error has levelled off
 SIDES = ("user", "item")
 SHARED = ("noise", *(f"{side}_{part}" for side in SIDES for part in ("mean", "slope", "scale")))
 
 
 class FactorChains(Conditionals):
-    """`priors` holds the model's distribution, element by element, for each of `SHARED`."""
+    """`args` are the model's. `priors` holds the model's distribution, element by element, for each of `SHARED`."""
 
     on_device = True
 
-    def __init__(
-        self,
-        user: Tensor,
-        item: Tensor,
-        user_activity: Tensor,
-        item_activity: Tensor,
-        rank: int,
-        rating: Tensor,
-        priors: Mapping[str, Any],
-        context: Context,
-    ) -> None:
+    def __init__(self, args: tuple[Any, ...], priors: Mapping[str, Any], context: Context) -> None:
+        user, item, user_activity, item_activity, rank, rating = args
         self.rank, self.priors, self.context = rank, priors, context
         self.activity = {"user": user_activity.float(), "item": item_activity.float()}
         self.by_user = Ratings.by(user, len(user_activity), item, rating)
@@ -77,7 +72,7 @@ class FactorChains(Conditionals):
         state["user_traits"] = normals.draw(*self._prior("user", state), state["steadiness"] / state["noise"] ** 2)
         misfit = (self.squares + normals.misfit(state["user_traits"])).clamp(min=1e-6 * self.squares)
         state["steadiness"] = Gamma(
-            STEADINESS + self.counts / 2, STEADINESS + misfit / (2 * state["noise"] ** 2)
+            model.STEADINESS + self.counts / 2, model.STEADINESS + misfit / (2 * state["noise"] ** 2)
         ).sample()
         self._draw_scale("noise", state, state["steadiness"] @ misfit, len(self.by_user.values))
         self._rescale_noise(state)
@@ -89,7 +84,7 @@ class FactorChains(Conditionals):
     def _rescale_noise(self, state: Record) -> None:
         """Move the common noise with each user's own held fixed, which the ratings cannot see."""
         old, steadiness = state["noise"], state["steadiness"]
-        new = old * Gamma(STEADINESS * len(steadiness), STEADINESS * steadiness.sum()).sample().sqrt()
+        new = old * Gamma(model.STEADINESS * len(steadiness), model.STEADINESS * steadiness.sum()).sample().sqrt()
         self._accept("noise", state, new, (new / old).log())
         state["steadiness"] = steadiness * (state["noise"] / old) ** 2
 
@@ -101,9 +96,9 @@ class FactorChains(Conditionals):
         activity, scale = self.activity[side], state[f"{side}_scale"]
         residual = state[f"{side}_traits"] - self._prior(side, state)[0]
         for name, column in ((f"{side}_mean", torch.ones_like(activity)), (f"{side}_slope", activity)):
-            old, precision, pull = state[name], column @ column / scale**2, residual @ column / scale**2
+            old, precision, score = state[name], column @ column / scale**2, residual @ column / scale**2
             # The proposal is the conditional under N(0, 1), which is proper even if the column is all zero.
-            new = (pull + precision * old) / (precision + 1) + torch.randn_like(old) * (precision + 1).rsqrt()
+            new = (score + precision * old) / (precision + 1) + torch.randn_like(old) * (precision + 1).rsqrt()
             self._accept(name, state, new, (new**2 - old**2) / 2)
             residual.addr_(old - state[name], column)
         self._draw_scale(f"{side}_scale", state, residual.square().sum(1), len(activity))

@@ -31,7 +31,7 @@ from pyrometer.models.recommender.catalogue import Catalogue, Ids
 from pyrometer.models.recommender.conditionals import SHARED, SIDES, FactorChains
 from pyrometer.models.recommender.factors import review_factors
 from pyrometer.models.recommender.files import read_ratings
-from pyrometer.models.recommender.folding import fold_in
+from pyrometer.models.recommender.fold_in import fold_in
 from pyrometer.models.recommender.traits import affinity, traits_of
 
 RANK, MOST_RANK = 10, 100
@@ -161,27 +161,23 @@ class Recommender(Scenario):
     def review(self, posterior: Posterior) -> Diagnostics:
         return review_factors(traits_of(posterior), self.known)
 
-    def default_method(self) -> Method:
-        return Gibbs()
-
-    def adapt(self, method: Method) -> Method:
+    @property
+    def methods(self) -> Mapping[str, Method]:
         """A large guide starts from small, scattered factors, since at the mode the scales collapse."""
-        traits = (len(self.known.users) + len(self.known.items)) * (1 + (self.rank or RANK))
-        if not isinstance(method, SVI) or method.init or method.init_scale or traits < MANY_TRAITS:
-            return method
+        large = (len(self.known.users) + len(self.known.items)) * (1 + (self.rank or RANK)) >= MANY_TRAITS
         init = {f"{side}_scale": torch.tensor(0.3) for side in SIDES}
-        return replace(method, init=init, init_scale=0.2, particles=method.particles or 1, steps=method.steps or 1500)
+        return {"auto": Gibbs(), "svi": SVI(init=init, init_scale=0.2, particles=1, steps=1500) if large else SVI()}
 
     def conditionals(self, problem: Problem, context: Context) -> FactorChains | None:
         if not set(self.priors or ()) <= set(SHARED):
             return None
-        user, item, user_activity, item_activity, rank, rating = problem.to(context.device).args
+        user, item, user_activity, item_activity, rank, _ = args = problem.to(context.device).args
         sites = poutine.trace(problem.model).get_trace(user[:1], item[:1], user_activity, item_activity, rank).nodes
         families = {name: sites[name]["fn"] for name in SHARED}
         priors = {name: fn.base_dist if isinstance(fn, Independent) else fn for name, fn in families.items()}
         if any(prior.event_shape for prior in priors.values()):
             return None
-        return FactorChains(user, item, user_activity, item_activity, rank, rating, priors, context)
+        return FactorChains(args, priors, context)
 
     def update(self, fit: Fit, data: pd.DataFrame, context: Context) -> Fit:
         if own := sorted(set(self.priors or ()) - set(SHARED)):

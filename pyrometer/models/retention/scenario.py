@@ -14,7 +14,6 @@ from pyrometer.data.columns import as_numbers, as_yes_no, column, find_column, h
 from pyrometer.data.encoder import UNSEEN, Category
 from pyrometer.data.records import stored
 from pyrometer.data.splits import Split, split_at_random
-from pyrometer.data.tables import read_table
 from pyrometer.diagnostics import scores
 from pyrometer.errors import InputError, unknown
 from pyrometer.inference.fit import Fit
@@ -51,9 +50,6 @@ class Retention(Scenario):
     priors: Mapping[str, Any] | None = None
     known: Category | None = field(default=None, repr=False)
     totals: np.ndarray = field(default_factory=lambda: np.zeros((2, 0)), repr=False)  # customers and retained
-
-    def read(self, source: Any) -> pd.DataFrame:
-        return read_table(source)
 
     def simulate(self, seed: int) -> Problem:
         return self.encode(simulate(seed))

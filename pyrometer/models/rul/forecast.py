@@ -8,7 +8,7 @@ from scipy.special import gammainc, gammaln
 from torch import Tensor
 
 from pyrometer.models.networks import Weights, run_network
-from pyrometer.models.rul.model import HIDDEN, CensoredWeibull, WeibullLSTM
+from pyrometer.models.rul.model import CensoredWeibull, WeibullLSTM
 
 _UNROLLED_UP_TO = 16  # rows
 _BISECTIONS = 18
@@ -30,16 +30,16 @@ def encoded(weights: Weights, windows: Tensor) -> Tensor:
     steps = windows.transpose(0, 1).flatten(0, 1).expand(len(bias), -1, -1)
     inputs = torch.baddbmm(bias[:, None], steps, weights["lstm.weight_ih_l0"].mT)
     recurrent = weights["lstm.weight_hh_l0"].mT
-    hidden = cell = windows.new_zeros(len(bias), len(windows), HIDDEN)
+    hidden = cell = windows.new_zeros(len(bias), len(windows), size := recurrent.shape[1])
     for step in inputs.split(len(windows), 1):
         gates = torch.baddbmm(step, hidden, recurrent)
         enter, keep, _, leave = gates.sigmoid().chunk(4, -1)
-        cell = torch.addcmul(keep * cell, enter, gates[..., 2 * HIDDEN : 3 * HIDDEN].tanh())
+        cell = torch.addcmul(keep * cell, enter, gates[..., 2 * size : 3 * size].tanh())
         hidden = leave * cell.tanh()
     return hidden
 
 
-def sharpness(network: WeibullLSTM, windows: Tensor, life: Tensor, failed: Tensor, weights: Weights) -> float:
+def minus_brier(network: WeibullLSTM, windows: Tensor, life: Tensor, failed: Tensor, weights: Weights) -> float:
     """Minus the Brier score of the survival curves, wherever the outcome is known.
 
     The log density would be ruled by the one most surprising unit, and would stop training far too early.

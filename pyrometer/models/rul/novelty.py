@@ -1,6 +1,6 @@
 """How unlike the training units a unit's recent readings are.
 
-The network's own doubt barely rises for a stuck, spiking or drifting sensor, so this is a separate score.
+The network's epistemic sd barely rises for a stuck, spiking or drifting sensor, so this is a separate score.
 Each sensor is measured against what the others imply, and against its usual noise, in several signs. Each is
 scaled by its 99.5th percentile in training, and the score is the greatest.
 """

@@ -26,13 +26,13 @@ from pyrometer.inference.posterior import Posterior, Sites
 from pyrometer.inference.problem import Problem
 from pyrometer.inference.scenario import Baseline, Scenario
 from pyrometer.inference.svi import SVI
-from pyrometer.models.ensemble import Ensemble, Fold, held_out
+from pyrometer.models.ensemble import Fold, ensembles, held_out
 from pyrometer.models.gaussian import COLUMNS
 from pyrometer.models.networks import Weights, architecture, weight_draws
 from pyrometer.models.rul import baseline, model, simulate
 from pyrometer.models.rul.encoding import Encoding
 from pyrometer.models.rul.fleet import Fleet
-from pyrometer.models.rul.forecast import Forecast, encoded, sharpness, weibulls
+from pyrometer.models.rul.forecast import Forecast, encoded, minus_brier, weibulls
 from pyrometer.models.rul.lives import Lives
 from pyrometer.models.rul.sensors import Sensors
 from pyrometer.models.rul.windows import FACTS, Windows
@@ -68,9 +68,11 @@ class RemainingLife(Scenario):
     window: how far back the network looks, in the time's units. By default, 0.6 of a usual unit's record.
     last_layer: train the LSTM once and fix it, so that every method can fit the dense layer above it.
     members: how many guides are mixed, each stopped on its own fifth of the units.
+    encoder_device: where `last_layer` trains the LSTM, which it does as the problem is made, from that seed.
     """
 
     name: ClassVar[str] = "rul"
+    unlisted: ClassVar[str] = "cannot sample a network's weights. Use normal, low_rank or map; or last_layer=True."
     unit: str = "unit"
     time: str = "cycle"
     target: str | None = None
@@ -82,6 +84,7 @@ class RemainingLife(Scenario):
     last_layer: bool = False
     members: int = 3
     priors: Mapping[str, Any] | None = None
+    encoder_device: str = "cpu"
     encoding: Encoding | None = field(default=None, repr=False)
     encoder: Mapping[str, Tensor] | None = field(default=None, repr=False)
 
@@ -138,15 +141,15 @@ class RemainingLife(Scenario):
     def _last_layer(self, data: pd.DataFrame) -> Problem:
         """The encoder is a guide's mean. One row of each block then stands for it, at full weight."""
         whole = replace(self, last_layer=False, priors=None, members=1)
-        posterior = whole.adapt(SVI()).run(whole._problem(data), Context()).posterior
-        sites = weight_draws(posterior, 1000)
-        encoder = {name: each.mean(0, keepdim=True) for name, each in sites.items() if "lstm" in name}
+        context = Context(torch.initial_seed() % 2**32, torch.device(self.encoder_device))
+        sites = weight_draws(whole.methods["auto"].run(whole._problem(data), context).posterior, 1000)
+        encoder = {name: each.mean(0, keepdim=True) for name, each in sites.items() if not name.startswith("head.")}
         windows, life, failed = self._examples(data)
         rows = np.arange(0, len(life), self.learned.clock.block if len(life) > 1000 else 1)
         features = torch.cat([encoded(encoder, windows.of(part))[0] for part in _chunks(rows)])
-        head = nn.Sequential(OrderedDict(head=nn.Linear(model.HIDDEN, 2)))
-        arguments = (each.double() for each in (features, life[rows], failed[rows]))
-        return Problem.of(replace(self, encoder=encoder), data, model.last_layer, head, *arguments)
+        head = nn.Sequential(OrderedDict(head=self.network().head))
+        arguments = features.double(), torch.arange(len(rows)), life[rows].double(), failed[rows].double()
+        return Problem.of(replace(self, encoder=encoder), data, model.weibull_lstm, head, *arguments, prior_sd=1.0)
 
     def network(self) -> model.WeibullLSTM:
         return model.WeibullLSTM(len(self.learned.names) + FACTS)
@@ -159,7 +162,7 @@ class RemainingLife(Scenario):
         held = fleet.unsorted(np.isin(fleet.unit, labelled[held_out(len(labelled), number, seed)]))
         windows, life, failed = self._examples(data[held])
         rows = slice(None, None, 1 + len(life) // _SCORED_ROWS)
-        score = partial(sharpness, self.network(), windows.of(rows), life[rows], failed[rows])
+        score = partial(minus_brier, self.network(), windows.of(rows), life[rows], failed[rows])
         return Fold(self._problem(data[~held], batch), data[held], score)
 
     def split(self, data: pd.DataFrame, share: float, seed: int) -> Split:
@@ -230,11 +233,12 @@ class RemainingLife(Scenario):
         return draws if self.last_layer else {"head.bias": draws["head.bias"]}
 
     def review(self, posterior: Posterior) -> Diagnostics:
-        return Diagnostics(notes=self.learned.notes)
+        tempered = f"The likelihood is tempered: a row counts for {_BLOCK_WEIGHT / self.learned.clock.block:.2g}."
+        return Diagnostics(notes=self.learned.notes + (() if self.last_layer else (tempered,)))
 
-    def adapt(self, method: Method) -> Method:
-        instead = "normal, low_rank or map; or last_layer=True, which every method can fit"
-        return method if self.last_layer else Ensemble.adapting(method, self.members, TRAINING, instead)
+    @property
+    def methods(self) -> Mapping[str, Method]:
+        return {} if self.last_layer else ensembles(TRAINING, self.members)
 
     def fleet(self, data: pd.DataFrame) -> Fleet:
         return Fleet.of(data, self.unit, self.time)

@@ -17,13 +17,14 @@ from pyrometer.data.images import Picture, read_pictures
 from pyrometer.data.records import stored
 from pyrometer.data.splits import split_at_random
 from pyrometer.diagnostics import scores
+from pyrometer.diagnostics.findings import Diagnostics
 from pyrometer.errors import InputError
 from pyrometer.inference.method import Method
 from pyrometer.inference.posterior import Posterior, Sites
 from pyrometer.inference.problem import Problem
 from pyrometer.inference.scenario import Baseline, Scenario
 from pyrometer.inference.svi import SVI
-from pyrometer.models.ensemble import Ensemble, Fold, held_out
+from pyrometer.models.ensemble import Fold, ensembles, held_out
 from pyrometer.models.gaussian import COLUMNS
 from pyrometer.models.networks import Weights, architecture, run_network, weight_draws
 from pyrometer.models.segmentation import model, pixels, simulate
@@ -40,7 +41,7 @@ _SCORED_TILES = 96
 @stored("segmentation")
 @dataclass(frozen=True)
 class Segmentation(Scenario):
-    """Each pixel's chance of being foreground, with a map of doubt, by a small Bayesian U-Net.
+    """Each pixel's chance of being foreground, with maps of its uncertainty, by a small Bayesian U-Net.
 
     The data is a folder that holds `images` and `masks` (or `labels`), whose files match by name.
     masks: the masks' folder, if it is elsewhere. Any label but 0 is foreground.
@@ -49,6 +50,7 @@ class Segmentation(Scenario):
 
     name: ClassVar[str] = "segmentation"
     compared: ClassVar[tuple[str, ...]] = ("map", "normal")
+    unlisted: ClassVar[str] = "cannot sample a network's thousands of weights. Use normal, low_rank or map."
     masks: str | None = None
     members: int = 3
     priors: Mapping[str, Any] | None = None
@@ -147,9 +149,12 @@ class Segmentation(Scenario):
         """Channels permute, and only the last bias keeps its meaning."""
         return {"head.bias": draws["head.bias"]}
 
-    def adapt(self, method: Method) -> Method:
-        defaults = replace(TRAINING, steps=int(np.clip(_STEPS_AN_IMAGE * self.images, *_STEPS)))
-        return Ensemble.adapting(method, self.members, defaults, "normal, low_rank or map")
+    def review(self, posterior: Posterior) -> Diagnostics:
+        return Diagnostics(notes=(f"The likelihood is tempered: a pixel counts for {model.PIXEL_WEIGHT:g}.",))
+
+    @property
+    def methods(self) -> Mapping[str, Method]:
+        return ensembles(replace(TRAINING, steps=int(np.clip(_STEPS_AN_IMAGE * self.images, *_STEPS))), self.members)
 
     def _chances(self, posterior: Posterior, picture: Picture) -> Tensor:
         weights = once(posterior, "weights", lambda: weight_draws(posterior, _DRAWS))

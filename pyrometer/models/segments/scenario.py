@@ -13,7 +13,6 @@ from pyrometer.data.columns import names
 from pyrometer.data.encoder import UNSEEN, Encoded, Encoder
 from pyrometer.data.records import stored
 from pyrometer.data.splits import Split, split_at_random
-from pyrometer.data.tables import read_table
 from pyrometer.diagnostics.findings import Diagnostics
 from pyrometer.diagnostics.scores import elpd
 from pyrometer.errors import InputError
@@ -50,9 +49,6 @@ class Segments(Scenario):
     def __post_init__(self) -> None:
         if not (isinstance(self.segments, int | np.integer) and self.segments >= 2):
             raise InputError(f"segments is a count of 2 or more, not {self.segments!r}.")
-
-    def read(self, source: Any) -> pd.DataFrame:
-        return read_table(source)
 
     def simulate(self, seed: int) -> Problem:
         return self.encode(simulate(seed))

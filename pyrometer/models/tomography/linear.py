@@ -20,10 +20,10 @@ class GaussianPosterior:
         random = torch.Generator().manual_seed(0)
         probes = noise * torch.randn(_PROBES, *self.images, dtype=sd.dtype, generator=random)
         # The data's part of the diagonal is the same at each frequency along the tilt axis.
-        seen = torch.stack([self.pull(probe) for probe in probes]).square().mean((0, 2))[:, None]
+        seen = torch.stack([self.information(probe) for probe in probes]).square().mean((0, 2))[:, None]
         self.scale = (seen + sd**-2) ** -0.5
 
-    def pull(self, images: Tensor) -> Tensor:
+    def information(self, images: Tensor) -> Tensor:
         """The precision times the posterior mean, had these been the images."""
         return to_waves(back_project(self.rays, images)) / self.noise**2
 
@@ -32,7 +32,7 @@ class GaussianPosterior:
 
         def scaled(u: np.ndarray) -> np.ndarray:
             waves = self.scale * torch.from_numpy(u).reshape(target.shape)
-            return (self.scale * (self.pull(project(self.rays, from_waves(waves))) + waves / self.sd**2)).numpy()
+            return (self.scale * (self.information(project(self.rays, from_waves(waves))) + waves / self.sd**2)).numpy()
 
         matrix = LinearOperator((target.numel(),) * 2, scaled, dtype=float)
         solved = cg(matrix, (self.scale * target).numpy().ravel(), rtol=tolerance)[0]
@@ -40,10 +40,5 @@ class GaussianPosterior:
 
     def deviation(self) -> Tensor:
         """An exact draw less the mean, from perturbed data and prior (Papandreou and Yuille 2010)."""
-        shaken = self.pull(self.noise * torch.randn(self.images, dtype=self.sd.dtype))
+        shaken = self.information(self.noise * torch.randn(self.images, dtype=self.sd.dtype))
         return from_waves(self.solve(shaken + torch.randn_like(self.sd) / self.sd))
-
-    def sd_of(self, weights: Tensor) -> float:
-        """The exact sd of a weighted sum of voxels."""
-        waves = to_waves(weights)
-        return float((waves * self.solve(waves, 1e-6)).sum().sqrt())

@@ -15,9 +15,10 @@ from pyrometer.data.records import stored
 from pyrometer.data.splits import split_at_random
 from pyrometer.data.tilts import TiltSeries, check_voxels, read_angles, read_mrc, read_series, write_mrc
 from pyrometer.diagnostics import scores
-from pyrometer.errors import InputError, Unsupported, unknown
-from pyrometer.inference.auto import Auto
+from pyrometer.errors import InputError, unknown
+from pyrometer.inference.exact import Exact
 from pyrometer.inference.method import Method
+from pyrometer.inference.nuts import NUTS
 from pyrometer.inference.posterior import Posterior, Sites
 from pyrometer.inference.problem import Problem
 from pyrometer.inference.scenario import Baseline, Scenario
@@ -37,7 +38,7 @@ _FAMILY = 5  # plausible volumes that are written out
 @stored("tomography")
 @dataclass(frozen=True)
 class Tomography(Scenario):
-    """A 3-D volume, and its doubt, from a noisy tilt series with a missing wedge.
+    """A 3-D volume, and its uncertainty, from a noisy tilt series with a missing wedge.
 
     The data is an aligned MRC stack, tilted about its y axis.
     angles: a file with each tilt's degrees, one a line. By default, the .tlt file of the stack's name.
@@ -49,6 +50,7 @@ class Tomography(Scenario):
     """
 
     name: ClassVar[str] = "tomography"
+    unlisted: ClassVar[str] = "is too slow for this many voxels. Use sgld, normal, map or exact."
     angles: str | tuple[float, ...] | None = None
     thickness: int | None = None
     prior: Literal["smooth", "edges"] = "smooth"
@@ -171,16 +173,13 @@ class Tomography(Scenario):
         voxels = draws["volume"][:, :, REGION * z, REGION * y, REGION * x]
         return {"region": regions[:, :, z, y, x], "voxel": voxels}
 
-    def adapt(self, method: Method) -> Method:
+    @property
+    def methods(self) -> Mapping[str, Method]:
         assert self.spectrum
-        method = SGLD() if isinstance(method, Auto) else method
-        if isinstance(method, SVI | SGLD) and method.batch_size is not None:
-            raise InputError("tomography uses all the tilts at each step: leave batch_size out.")
-        if isinstance(method, SVI) or method.name in ("sgld", "exact"):
-            return method if isinstance(method, Started) else Started(method, self.spectrum.sd(self.shape))
-        if isinstance(method, Started) or (method.name == "nuts" and np.prod(self.shape) <= 20**3):
-            return method
-        raise Unsupported(f"{method.name} is too slow for this many voxels. Use sgld, normal, map or exact.")
+        guess, guide = self.spectrum.sd(self.shape), SVI(rate=0.05, steps=300, particles=2)
+        plain: dict[str, Method] = {"auto": SGLD(), "sgld": SGLD(), "svi": guide, "exact": Exact()}
+        started: dict[str, Method] = {name: Started(method, guess) for name, method in plain.items()}
+        return started | ({"nuts": NUTS()} if np.prod(self.shape) <= 20**3 else {})
 
     def _rays(self, data: TiltSeries) -> Tensor:
         if data.images.shape[1:] != self.shape[1:]:

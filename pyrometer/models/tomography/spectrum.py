@@ -75,8 +75,8 @@ class Spectrum:
         probe = torch.randn(images.shape, dtype=images.dtype, generator=torch.Generator().manual_seed(0)).sign()
         for _ in range(_REFINEMENTS):
             posterior = GaussianPosterior(spectrum.sd(shape), rays, self.noise)
-            mean, echo = (posterior.solve(posterior.pull(each)) for each in (images, self.noise * probe))
-            settled = (echo * posterior.pull(self.noise * probe)).sum()  # Hutchinson's estimate of a trace
+            mean, echo = (posterior.solve(posterior.information(each)) for each in (images, self.noise * probe))
+            settled = (echo * posterior.information(self.noise * probe)).sum()  # Hutchinson's estimate of a trace
             change = float((mean / posterior.sd).square().sum() / settled)
             spectrum = replace(spectrum, height=spectrum.height * float(np.clip(change, 0.1, 10)))
         return spectrum

@@ -23,16 +23,16 @@ from pyrometer.inference.sampler import FEWEST_EFFECTIVE
 from pyrometer.inference.sgld import SGLD
 from pyrometer.inference.svi import SVI
 from pyrometer.inference.target import space_of
+from pyrometer.models.tomography import model
 from pyrometer.models.tomography.cosines import from_waves, to_waves
 from pyrometer.models.tomography.linear import GaussianPosterior
-from pyrometer.models.tomography.model import Smooth
 
 _PROBES = 12
 _LONG = 16  # waves along z and x
 _ITERATIONS = 300
 _EXACT_DRAWS, _EXACT_VALUES = 1000, 10_000_000
 _MOST_VALUES = 40_000_000  # up to which it takes the draws that a verdict needs
-Slope = Callable[[Tensor], tuple[float, Tensor]]
+Gradient = Callable[[Tensor], tuple[float, Tensor]]
 
 
 @dataclass(frozen=True)
@@ -74,13 +74,15 @@ class Started:
 
     def run(self, problem: Problem, context: Context) -> Outcome:
         method, shape = self.method, self.guess.shape
-        if isinstance(method, Exact) and not isinstance(problem.args[0], Smooth):
+        if getattr(method, "batch_size", None) is not None:
+            raise InputError("tomography uses all the tilts at each step: leave batch_size out.")
+        if isinstance(method, Exact) and not isinstance(problem.args[0], model.Smooth):
             raise Unsupported("exact needs the Gaussian prior. With this one, use sgld.")
         if isinstance(method, Exact) and problem.scenario and problem.scenario.priors:
             raise Unsupported("exact cannot honour priors=. Leave it out, or use sgld.")
-        slope = _slope(problem, context)
-        rough = _measured(slope, self.guess.new_zeros(shape.numel()), Waves(self.guess))
-        mode, settled = _mode(slope, rough)
+        gradient_of = _differentiated(problem, context)
+        rough = _measured(gradient_of, self.guess.new_zeros(shape.numel()), Waves(self.guess))
+        mode, settled = _mode(gradient_of, rough)
         found = check(
             settled, "mode_not_found", "The search for the mode stopped short. Check that the energy is smooth."
         )
@@ -92,42 +94,35 @@ class Started:
         if isinstance(method, Exact):
             outcome = _exact(problem, mode.reshape(shape), method.draws, context)
             return replace(outcome, diagnostics=found + outcome.diagnostics, method=method)
-        waves, init = _measured(slope, mode, rough), {"volume": mode.reshape(shape)}
+        waves, init = _measured(gradient_of, mode, rough), {"volume": mode.reshape(shape)}
         if isinstance(method, SVI):
             sd = method.init_scale or float(waves.scale.pow(-2).mean() ** -0.5)  # a voxel's, given all the others
-            started: Method = replace(
-                method,
-                init=method.init or init,
-                init_scale=sd,
-                init_unit=sd,
-                rate=method.rate or 0.05,
-                steps=method.steps or 300,
-                particles=method.particles or 2,
-            )
+            started: Method = replace(method, init=method.init or init, init_scale=sd, init_unit=sd)
         else:
             assert isinstance(method, SGLD)
-            waves = _coupled(slope, mode, waves) if isinstance(problem.args[0], Smooth) else waves
+            waves = _coupled(gradient_of, mode, waves) if isinstance(problem.args[0], model.Smooth) else waves
             started = replace(method, init=method.init or init, metric=method.metric or waves)
         return replace(started.run(problem, context), method=method)
 
 
-def _slope(problem: Problem, context: Context) -> Slope:
+def _differentiated(problem: Problem, context: Context) -> Gradient:
     """It computes on the context's device, but takes and gives tensors on the CPU, where SciPy's search is."""
     space = space_of(problem, context)
 
-    def slope(flat: Tensor) -> tuple[float, Tensor]:
+    def gradient_of(flat: Tensor) -> tuple[float, Tensor]:
         flat = flat.detach().to(space.device).requires_grad_()
         value = space.log_density(Placed(space, flat))
         return value.item(), torch.autograd.grad(value, flat)[0].cpu()
 
-    return slope
+    return gradient_of
 
 
-def _measured(slope: Slope, centre: Tensor, waves: Waves) -> Waves:
+def _measured(gradient_of: Gradient, centre: Tensor, waves: Waves) -> Waves:
     """Scales from the gradient's response to random moves of about the posterior's own size."""
     for count in (_PROBES // 3, _PROBES):
         moves = (waves.forward(torch.randn_like(centre).sign()) for _ in range(count))
-        squares = sum(waves.pull(slope(centre - move)[1] - slope(centre + move)[1]).square() for move in moves)
+        changes = (gradient_of(centre - move)[1] - gradient_of(centre + move)[1] for move in moves)
+        squares = sum(waves.pull(change).square() for change in changes)
         curvature = torch.as_tensor(squares / count).sqrt().reshape(waves.scale.shape) / 2
         if not curvature.isfinite().all():
             raise InputError("The prior's gradient is not finite. Look in the energy for a root or a log of 0.")
@@ -135,26 +130,26 @@ def _measured(slope: Slope, centre: Tensor, waves: Waves) -> Waves:
     return waves
 
 
-def _coupled(slope: Slope, centre: Tensor, waves: Waves) -> Waves:
+def _coupled(gradient_of: Gradient, centre: Tensor, waves: Waves) -> Waves:
     """With the longest waves' exact correlations, without which corners that few rays cross would mix slowly.
 
     Under the Gaussian prior each frequency in y stands alone, so one move probes them all.
     """
-    shape, level = waves.scale.shape, slope(centre)[1]
+    shape, level = waves.scale.shape, gradient_of(centre)[1]
     sides, columns = (min(shape[0], _LONG), min(shape[2], _LONG)), []
     for z, x in np.ndindex(*sides):
         move = torch.zeros_like(waves.scale)
         move[z, :, x] = 1
-        response = waves.pull(level - slope(centre + waves.forward(move.flatten()))[1])
+        response = waves.pull(level - gradient_of(centre + waves.forward(move.flatten()))[1])
         columns.append(response.reshape(shape)[:_LONG, :, :_LONG].transpose(0, 1).flatten(1))
     curvatures, axes = torch.linalg.eigh(torch.stack(columns, -1))
     blocks = axes * curvatures.clamp(min=1e-6).rsqrt()[:, None] @ axes.mT
     return Waves(waves.scale, blocks.float())
 
 
-def _mode(slope: Slope, waves: Waves) -> tuple[Tensor, bool]:
+def _mode(gradient_of: Gradient, waves: Waves) -> tuple[Tensor, bool]:
     def descent(u: np.ndarray) -> tuple[float, np.ndarray]:
-        value, gradient = slope(waves.forward(torch.from_numpy(u)))
+        value, gradient = gradient_of(waves.forward(torch.from_numpy(u)))
         return -value, -waves.pull(gradient).numpy()
 
     start = 1e-3 * torch.randn(waves.scale.numel(), dtype=torch.float64).numpy()  # off any kink at 0
