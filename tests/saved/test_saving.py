@@ -25,7 +25,7 @@ from pyrometer.inference.memory import Memory
 from pyrometer.models import SCENARIOS
 from tests import zoo
 from tests.saved import remake, small
-from tests.saved.remake import FOLDER, METHODS
+from tests.saved.remake import FOLDER
 from tests.saved.small import SMALL, answer, fitted
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=50)
@@ -113,12 +113,26 @@ def test_a_file_with_no_digests_asks_only_about_its_rows():
 
 
 @pytest.mark.parametrize("number", [1, 2])
-@pytest.mark.parametrize("name", METHODS)
+@pytest.mark.parametrize("name", SCENARIOS)
 def test_files_of_every_format_still_open(name, number):
     folder = FOLDER.with_name(f"format_{number}")
     fit, expected = pmr.load(folder / f"{name}.fit"), pd.read_csv(folder / f"{name}.csv", index_col=0)
-    found = fit.summary().head(20) if name == "fault_diagnosis" else fit.predict(folder / f"{name}.rows.csv")
-    np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-9)
+    rows = folder / f"{name}.rows.csv"
+    found = fit.predict(rows) if rows.exists() else answer(name, fit).head(20)
+    np.testing.assert_allclose(found.select_dtypes("number"), expected.select_dtypes("number"), rtol=1e-4, atol=1e-9)
+
+
+@pytest.mark.parametrize("name", [*SCENARIOS, "ctr_updated", "own_model"])
+def test_a_releases_own_fits_give_their_recorded_numbers(name, real_data):
+    folder = real_data.parent / "saved_fits" / "0151b39"
+    if not folder.is_dir():
+        pytest.skip("there are no saved fits beside PYROMETER_DATA")
+    fit, summary = pmr.load(folder / f"{name}.fit"), pd.read_csv(folder / f"{name}.summary.csv", index_col=0)
+    sites = [site for site in fit.draws if any(label.startswith(site) for label in summary.index)]
+    np.testing.assert_allclose(fit.summary(sites).loc[summary.index, summary.columns], summary, rtol=1e-4, atol=1e-9)
+    if (rows := folder / f"{name}.rows.csv").exists():
+        expected = pd.read_csv(folder / f"{name}.predicted.csv", index_col=0)
+        np.testing.assert_allclose(fit.predict(rows).head(len(expected)), expected, rtol=1e-4, atol=1e-9)
 
 
 def test_a_file_does_not_grow_with_the_rows(path):
