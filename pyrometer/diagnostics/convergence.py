@@ -13,7 +13,7 @@ from pyrometer.diagnostics.findings import Diagnostics, check
 from pyrometer.diagnostics.rank_statistics import rank_statistics
 from pyrometer.diagnostics.spread import spread_noise
 
-R_HAT_LIMIT = 1.01
+R_HAT_LIMIT = 1.01  # Vehtari et al.'s
 FEWEST_DRAWS = 4  # each chain is split in two, and a half needs two draws
 _BLOCK = 50_000  # numbers ranked at once, which stay in the cache
 _CUTS = (0.01, 0.05, 0.2, 0.4, 0.6, 0.8, 0.95, 0.99)  # evenly spaced on a normal scale, roughly

@@ -5,7 +5,7 @@ from arviz_stats.base import array_stats
 
 from pyrometer.diagnostics.findings import Diagnostics, check
 
-_MOST_DIVERGENT = 0.004
+_MOST_DIVERGENT = 0.004  # a share of the mass that, away from the tails, moves no moment by 1%
 _MOST_DIVERGENT_KURTOSIS = 0.025  # twice what that share of a Gaussian's draws holds
 _LEAST_BFMI = 0.3  # Betancourt's, for each chain
 

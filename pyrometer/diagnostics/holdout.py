@@ -7,7 +7,7 @@ from pyrometer.diagnostics.findings import Diagnostics, check
 
 HIGHER_IS_BETTER = {"auc", "elpd", "iou", "accuracy", "correlation"}
 _MISCALIBRATED = 0.1  # no real model is exactly calibrated, and with many rows any test would say so
-_WORSE = 0.1
+_WORSE = 0.1  # priors and point estimates differ by a few percent either way
 
 
 def review_calibration(pit: np.ndarray) -> Diagnostics:

@@ -4,7 +4,7 @@ import numpy as np
 
 _MOST_ERROR = 0.06  # so that an error of a fifth is over three standard errors
 _USUAL, _HEAVY = 6, 15  # kurtoses: up to the first ESS is enough, and past the second an sd means little
-_GROUPS = 16
+_GROUPS = 16  # the halves of eight chains
 
 
 def spread_noise(values: np.ndarray) -> np.ndarray:

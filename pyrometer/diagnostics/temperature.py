@@ -10,8 +10,8 @@ from arviz_stats.base import array_stats
 
 from pyrometer.diagnostics.findings import Diagnostics, check
 
-_OVERALL, _SINGLE, _SHIFT = 0.1, 0.25, 0.15
-_RUNAWAY = 3.0
+_OVERALL, _SINGLE, _SHIFT = 0.1, 0.25, 0.15  # variances, for sds 5% and 12% off; and a guide's limit on means
+_RUNAWAY = 3.0  # a temperature that no noise excuses
 _ADVICE = "The step is too large: lower it, raise batch_size, or use adjusted=True."
 
 

@@ -20,6 +20,7 @@ _PACE = 0.25  # a network's output moves by the sum of its weights' steps, so th
 class Flow(Guide):
     """Standard normal noise through Zuko's autoregressive layers, then a Gaussian's affine map.
 
+    With x = f(ε), log q(x) = log N(ε) - log |det ∂f/∂ε|.
     Layers run in the sampling direction (Kingma et al. 2016), and for small models half are rational-quadratic
     splines (Durkan et al. 2019). It starts as one Gaussian over all the modes found, and can learn skew, funnels
     and modes that are not far apart. It needs more steps than a Gaussian, and its gradients are noisier.

@@ -42,7 +42,7 @@ class Gaussian(nn.Module):
 class FullRank(Guide):
     """q(x) = N(x | m, L Lᵀ): exact for a Gaussian posterior, at a cost that grows with the square of its size.
 
-    It breaks on skew, funnels and separate modes.
+    It is full-rank ADVI (Kucukelbir et al. 2017), and breaks on skew, funnels and separate modes.
     """
 
     largest = 2000

@@ -16,6 +16,7 @@ _FLAT = 1e-5  # curvature below this share of the greatest is lost in float32's 
 class Laplace(Guide):
     """q(x) = N(x | m, H⁻¹), where m is the mode in unconstrained space and H the Hessian of -log p there.
 
+    See Tierney and Kadane (1986).
     It is a point until `finish()` is called, which the runner does; under Pyro's SVI, call it after training.
     In a direction with no curvature it keeps the spread that it started with, and says so.
     """

@@ -12,7 +12,7 @@ from pyrometer.guides.whitening import Mode
 
 
 class MAP(Guide):
-    """The mode of the posterior density in the model's own space, as Pyro's `AutoDelta` finds it.
+    """argmax p(x, y): the mode of the posterior density in the model's own space, as Pyro's `AutoDelta` finds it.
 
     It has no uncertainty, and in a centred hierarchical model it runs off to a scale of zero.
     """

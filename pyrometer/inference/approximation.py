@@ -21,7 +21,7 @@ from pyrometer.inference.posterior import Draws, Posterior, Sites
 from pyrometer.inference.target import in_blocks, kept_sites
 from pyrometer.inference.turns import turn
 
-_DRAWS, _FEWEST_DRAWS = 4000, 100
+_DRAWS, _FEWEST_DRAWS = 4000, 100  # Stan's default, and what a 90% interval needs
 TERMS, FLAT = " terms", " flat"  # keys that no site is likely to have
 
 

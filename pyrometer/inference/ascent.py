@@ -12,7 +12,7 @@ from pyrometer.data.records import stored
 
 Gradient = Callable[[Tensor, int], tuple[float, Tensor]]
 _HALVINGS = 4  # of the rate, before the ascent may stop
-_FIRST_WINDOW = 30
+_FIRST_WINDOW = 30  # steps: three times the memory of Adam's mean, so that a window's average has settled
 _NEGLIGIBLE = 0.02  # nats
 
 

@@ -24,12 +24,12 @@ from pyrometer.inference.target import Target
 _SAME = 0.01  # nats; a gap this small moves no mean by more than as many sds
 _MOST_POINTS, _MOST_EDGES = 24, 6  # runs of plain Pyro
 _STRIDE = 0.3  # of the gap between two draws, which is 1.4 sds
-_HALVINGS = 10
+_HALVINGS = 10  # to within a thousandth of a stride
 _NEGLIGIBLE = 3.0  # nats below the least likely draw
 _CLIFF = 30.0  # and so far below it that no chain goes there
 _ROUGH = 0.1  # nats
 _UNDERFLOW = 680.0  # past this, a latent's exp or sigmoid is under 1e-295
-_MOST_AT_THE_EDGE = 0.02
+_MOST_AT_THE_EDGE = 0.02  # of the draws; about as many again then lie beyond it
 
 
 class Plain(NamedTuple):

@@ -78,6 +78,8 @@ class Tables(Posterior):
 class Exact:
     """Variable elimination. Marginals, means and sds are exact, and `log_evidence` is among the figures.
 
+    Each variable in turn is summed out of the product of the tables that hold it (Zhang and Poole 1994).
+
     draws: how many independent draws `fit.draws` makes, when asked.
     max_entries: the most numbers that the tables may hold. A model that needs more is refused.
     """

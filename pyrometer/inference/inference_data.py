@@ -12,7 +12,7 @@ from pyrometer.inference.predictive import log_likelihood, pointwise
 from pyrometer.inference.problem import Problem
 
 _STATISTICS = {"diverging": "diverging", "energy": "energy", "log_density": "lp", "steps": "n_steps"}
-_MOST_LOG_LIKELIHOODS = 100_000_000
+_MOST_LOG_LIKELIHOODS = 100_000_000  # 800 MB
 
 
 def inference_data(draws: Sites, traces: Sites, problem: Problem | None, params: Sites, context: Context) -> Any:

@@ -13,7 +13,7 @@ from torch import Tensor
 from pyrometer.inference.engine import Bundle, Fixed, Layout
 from pyrometer.inference.target import Point
 
-_MOST_PAIRS, _FEWEST_PAIRS = 16, 4
+_MOST_PAIRS, _FEWEST_PAIRS = 16, 4  # Nocedal and Wright (2006) advise 3 to 20
 _ROOM = 1_000_000  # numbers in one start's remembered moves, beyond which it remembers fewer
 _STALLED = 3  # iterations in a row that promise nothing, after which a start has converged
 

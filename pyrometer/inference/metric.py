@@ -10,7 +10,7 @@ from torch import Tensor
 from pyrometer.guides.whitening import Whitening
 
 DENSE_UP_TO = 600  # latents; past that, a dense metric costs a step more than a typical gradient does
-_RANK = 40
+_RANK = 40  # directions, each of which costs a step two passes over the latents
 
 
 def diagonal(scale: Tensor) -> Whitening:

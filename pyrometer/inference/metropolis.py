@@ -84,6 +84,7 @@ class Walk:
 class Metropolis(Sampler):
     """Propose x' ~ q(· | x), and accept with probability min(1, p(x') q(x | x') / p(x) q(x' | x)).
 
+    The rule is Hastings's (1970).
     By default q is a Gaussian random walk in unconstrained space. Warm-up fits its covariance, and its step
     towards acceptance 0.44 in one dimension and 0.23 in many (Roberts and Rosenthal 2001). It needs about as many
     steps for each effective draw as there are latents, three times over, so it breaks down past a few dozen.

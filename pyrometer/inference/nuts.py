@@ -34,8 +34,8 @@ _TRIAL = 60  # draws with shortened trajectories, after which they get their len
 _SLUGGISH = 0.5  # any lag-1 autocorrelation is above this
 _MANY, _SUPERCHAINS = 64, 8  # from this many chains up, they start in groups and are judged by nested R-hat
 _CRAWLING, _COLLAPSED = 0.02, 1e-5  # step sizes, where the metric has made the posterior's sds about 1
-_STALLED_DEPTH = 4
-_ACCEPTANCES = (0.8, 0.93, 0.99)
+_STALLED_DEPTH = 4  # a run that has no hope still returns some draws, cheaply
+_ACCEPTANCES = (0.8, 0.93, 0.99)  # Stan's default, then steps towards the 0.99 that its manual advises
 _STATISTICS = Tree._fields[Tree._fields.index("log_density") : Tree._fields.index("stopped") + 1]
 
 
@@ -44,8 +44,10 @@ _STATISTICS = Tree._fields[Tree._fields.index("log_density") : Tree._fields.inde
 class NUTS(Sampler):
     """Hamiltonian Monte Carlo that chooses its own trajectory lengths, step size and mass matrix.
 
-    Discrete sites are summed out, and drawn afterwards. It breaks on separate modes, between which chains do
-    not move, and on funnels that no centring straightens; R-hat and divergences then say so.
+    Leapfrog steps follow H(x, r) = -log p(x) + ½ rᵀ M⁻¹ r until a U-turn, and a point is drawn in proportion to
+    exp(-H) (Hoffman and Gelman 2014; Betancourt 2017). Discrete sites are summed out, and drawn afterwards. It breaks
+    on separate modes, between which chains do not move, and on funnels that no centring straightens; R-hat and
+    divergences then say so.
 
     target_accept: left out, it starts at 0.8 and rises if trajectories diverge.
     max_depth: a trajectory has at most 2^max_depth steps.

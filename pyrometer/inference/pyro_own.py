@@ -17,7 +17,7 @@ from pyrometer.inference.posterior import Sites
 from pyrometer.inference.sampler import Chains, Plan, Record
 from pyrometer.inference.target import Target
 
-_DENSE_UP_TO = 50
+_DENSE_UP_TO = 50  # latents; Pyro fits a dense mass matrix from one chain's draws alone
 
 
 class PyroChains(Chains):

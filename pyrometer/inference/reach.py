@@ -10,7 +10,7 @@ from pyrometer.guides.whitening import Mode
 from pyrometer.inference.target import Target
 
 _RADII = (3.0, 4.0, 5.0, 6.5, 9.0, 13.0, 20.0, 35.0)  # in sds
-_MOST_AXES = 100
+_MOST_AXES = 100  # past which importance weights are never even anyway
 _MOST_VARIANCE = 0.04  # the share that may lie out there, beyond a Gaussian's
 
 

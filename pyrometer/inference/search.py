@@ -14,12 +14,12 @@ from pyrometer.inference.metric import DENSE_UP_TO, diagonal
 from pyrometer.inference.target import Target
 
 Density = Callable[[Tensor], tuple[Tensor, Tensor]]
-_NECK = 1e-5
-_SHARPNESS = 10
+_NECK = 1e-5  # of a latent's size: an sd so small is more often a funnel's than a posterior's
+_SHARPNESS = 10  # the power that narrows a mode threefold
 _INFLATED = 0.02  # a standardised element, whose lower quartile should be 0.3
 _REMOTE = 20.0  # a coordinate whose exp is large enough for that
 _SEAM = 15.0  # its sigmoid is an interval's end, to seven digits
-_MOST_MODES = 8
+_MOST_MODES = 8  # one for each chain, or for each component of a mixture
 _MINOR = 7.0  # a mode this many nats below the heaviest holds under a thousandth of the mass
 
 

@@ -7,10 +7,10 @@ from pyrometer.diagnostics.findings import Diagnostics, check
 from pyrometer.inference.engine import Bundle
 from pyrometer.inference.target import Target
 
-_MOST_RAYS = 64
+_MOST_RAYS = 64  # latents followed outwards one by one; the rest go together
 _RIDGE = 1e7  # a latent's sd over its sd with the others held; beyond it, rounding hides whether the ridge ends
 _JUMP = 0.05  # nats
-_HALVINGS = 40
+_HALVINGS = 40  # to a trillionth of the gap, over which any smooth density is linear
 
 
 def review_propriety(target: Target, positions: Tensor, gradients: Tensor) -> Diagnostics:

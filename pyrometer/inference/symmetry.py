@@ -17,8 +17,8 @@ from pyrometer.guides.supports import unwrapped
 from pyrometer.inference.problem import Problem
 
 Swap = Callable[[Sequence[Axis], int, int], bool]
-_MOST_COMPONENTS = 30
-_MOST_AXES = 7
+_MOST_COMPONENTS = 30  # a longer axis is more likely rows or groups
+_MOST_AXES = 7  # each of their 127 sets costs runs of the model
 _SAME = 1e-3  # nats
 
 

@@ -22,7 +22,7 @@ from pyrometer.inference.problem import Problem
 
 _LARGEST_DETERMINISTIC = 50_000  # elements; 4,000 draws of that many take 1.6 GB
 _FIXED_PARAMS = "The model's pyro.params were held at their initial values. Only a guide learns them."
-_REACH = (1, 1, 4, 4, 1, 1, 12, 12)
+_REACH = (1, 1, 4, 4, 1, 1, 12, 12)  # of each of eight starts, in mirrored pairs
 
 
 class RandomDensity(Unsupported):

@@ -13,8 +13,8 @@ from pyrometer.inference.engine import Bundle
 from pyrometer.inference.metric import as_if_gaussian, diagonal, fisher_scale, refitted
 from pyrometer.inference.target import Target
 
-_FIRST_WINDOWS = (5, 5, 5, 10, 10, 15, 20)
-_MOST_ITERATIONS = 1000
+_FIRST_WINDOWS = (5, 5, 5, 10, 10, 15, 20)  # short, as pooled gradients fit a metric from few draws
+_MOST_ITERATIONS = 1000  # Stan's default warm-up
 
 
 class Kernel(Protocol):

@@ -37,6 +37,7 @@ class Conditionals(Chains, Protocol):
 class Gibbs(Sampler):
     """Gibbs sampling (Geman and Geman 1984), with the conditionals of discrete sites found from the model.
 
+    Each block in turn is drawn from p(block | all else).
     It mixes slowly where sites that it draws apart are strongly dependent: block them.
 
     blocks: lists of discrete sites to draw jointly. Sites of one shape are joined element by element.
