@@ -16,6 +16,8 @@ DISAGREEMENTS = ("means_off", "sds_too_small", "sds_too_large", "shape_off", "pr
 _MEASURES = ("mean_error", "sd_ratio", "distance", "sd_noise", "escaped")
 _LEVELS = (np.arange(50) + 0.5) / 50
 _MOST_VARIATION = 0.08  # mean total variation over a discrete site
+_WORST_VARIATION = 0.125  # and of any one element: a quarter of a fair coin's sd
+_COUNT = 4  # an sd past which whole numbers take so many values that their total variation is mostly noise
 _HEAVY = 0.8  # the `sd_noise` of a kurtosis of 3.6
 _ESCAPED = (0.004, 0.012)  # from twice a guide's own share to what a t(3) leaves beyond its Gaussian,
 _FLATTERED = 0.25  # the tolerance for such a tail falls to this much of itself
@@ -46,6 +48,7 @@ def agreement(draws: Sites, reference: Sites, weights: np.ndarray | None = None)
         share = np.full(len(other), 1 / len(other)) if weights is None else weights / weights.sum()
         with np.errstate(all="ignore"):  # a guide's draws may overflow, and the reference may be constant
             discrete = bool((other == other.round()).all() and other.size and np.ptp(other) <= 1000)
+            discrete = discrete and np.median(other.std(0)) < _COUNT
             measures = _discrete(own, other, share) if discrete else _continuous(own, other, share)
             kept = discrete | (np.ptp(other, axis=0) > 1e-12 * np.abs(other).max(0))
         index += compress(labels(name, reference[name].shape[2:]), kept)
@@ -92,7 +95,9 @@ def review_agreement(table: pd.DataFrame, source: str, tolerance: float, ess: fl
         return check(False, "nothing_shared", f"It shares no quantity with {source}, so it could not be checked.")
     discrete, found = table.discrete.to_numpy(bool), Diagnostics()
     if discrete.any():
-        variation = table[discrete].groupby("site").distance.mean()
+        variation, each = table[discrete].groupby("site").distance.mean(), table.distance[discrete]
+        strays = each.max() > _WORST_VARIATION + min(2 / np.sqrt(ess), 0.1)
+        variation = each if strays and variation.max() <= _MOST_VARIATION else variation
         found = check(
             variation.max() <= _MOST_VARIATION,
             "probabilities_off",

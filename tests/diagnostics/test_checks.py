@@ -9,6 +9,7 @@ from arviz_stats.base import array_stats
 from scipy.signal import lfilter
 
 import pyrometer
+from pyrometer.diagnostics.agreement import agreement, review_agreement
 from pyrometer.diagnostics.convergence import review_mixing, suspects
 from pyrometer.diagnostics.findings import check
 from pyrometer.diagnostics.hamiltonian import review_divergences, review_energy
@@ -70,3 +71,11 @@ def test_the_rank_statistics_are_arvizs(chains, draws, superchains):
         r_hat = array_stats.rhat_nested(values, groups) if superchains else array_stats.rhat(values)
         sizes = array_stats.ess(values, method="bulk"), array_stats.ess(values, method="tail", prob=(0.05, 0.95))
         np.testing.assert_allclose(rank_statistics(values, superchains), np.column_stack([*sizes, r_hat]), rtol=1e-9)
+
+
+def test_one_wrong_class_is_not_lost_among_many_right_ones():
+    rng = np.random.default_rng(0)
+    own, reference = ({"z": rng.random((1, 4000, 50)) < 0.5, "count": rng.poisson(300, (1, 4000))} for _ in range(2))
+    assert review_agreement(agreement(own, reference), "nuts", 0.15, 4000).ok
+    own["z"][..., 7] = rng.random(4000) < 0.9
+    assert "z[7]" in review_agreement(agreement(own, reference), "nuts", 0.15, 4000).problems[0]
