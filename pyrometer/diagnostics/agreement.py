@@ -18,7 +18,7 @@ _LEVELS = (np.arange(50) + 0.5) / 50
 _MOST_VARIATION = 0.08  # mean total variation over a discrete site
 _WORST_VARIATION = 0.125  # and of any one element: a quarter of a fair coin's sd
 _COUNT = 4  # an sd past which whole numbers take so many values that their total variation is mostly noise
-_HEAVY = 0.8  # the `sd_noise` of a kurtosis of 3.6
+_HEAVY, _DOMINANT = 0.8, 1.2  # the `sd_noise` of a kurtosis of 3.6, and of 6.8
 _ESCAPED = (0.004, 0.012)  # from twice a guide's own share to what a t(3) leaves beyond its Gaussian,
 _FLATTERED = 0.25  # the tolerance for such a tail falls to this much of itself
 _ADVICE = {
@@ -34,7 +34,8 @@ _ADVICE = {
 def agreement(draws: Sites, reference: Sites, weights: np.ndarray | None = None) -> pd.DataFrame:
     """A row for each scalar that both have, and that varies in the reference, whose draws may be weighted.
 
-    mean_error is in reference sds. distance is the 1-Wasserstein distance in reference sds, which also sees skew
+    mean_error is in reference sds. Under a heavy tail it and sd_ratio are by the median and the 15–85% range, if worse.
+    distance is the 1-Wasserstein distance in reference sds, which also sees skew
     and modes; for a `discrete` site, which has no mean_error or sd_ratio, it is the total variation. sd_noise is
     the sd of log sd_ratio if the reference had one effective draw. escaped is the reference's share outside the range
     that holds all but 0.2% of the draws.
@@ -64,12 +65,20 @@ def _continuous(own: np.ndarray, other: np.ndarray, share: np.ndarray) -> dict[s
     sd = np.sqrt(share @ squares)
     ranked = np.sort(np.ascontiguousarray(own.T))
     low, high = ranked[:, len(own) // 1000], ranked[:, -1 - len(own) // 1000]
+    quantiles, wanted = ranked[:, (_LEVELS * len(own)).astype(int)], _quantiles(other, share)
+    error, ratio = np.abs(own.mean(0) - mean) / sd, own.std(0) / sd
+    sd_noise = np.sqrt(np.maximum(share @ np.square(squares / sd**2) - 1, 0)) / 2
+    # A heavy tail decides the sd, and could hide any error in the bulk.
+    width, own_width = (each[:, -8] - each[:, 7] for each in (wanted, quantiles))
+    bulk = (sd_noise > _DOMINANT) & (width > 0)
     return {
+        "mean_error": np.where(bulk, np.maximum(error, 2 * np.abs(quantiles - wanted)[:, 25] / width), error),
+        "sd_ratio": np.where(
+            bulk & (np.abs(np.log(own_width / width)) > np.abs(np.log(ratio))), own_width / width, ratio
+        ),
+        "distance": np.abs(quantiles - wanted).mean(1) / sd,
+        "sd_noise": sd_noise,
         "escaped": share @ ((other < low) | (other > high)),
-        "mean_error": np.abs(own.mean(0) - mean) / sd,
-        "sd_ratio": own.std(0) / sd,
-        "distance": np.abs(ranked[:, (_LEVELS * len(own)).astype(int)] - _quantiles(other, share)).mean(1) / sd,
-        "sd_noise": np.sqrt(np.maximum(share @ np.square(squares / sd**2) - 1, 0)) / 2,
     }
 
 

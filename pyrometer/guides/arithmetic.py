@@ -29,9 +29,9 @@ class Arithmetic(TorchFunctionMode):
     absorbing: 0 × ∞ is 0, as in 0 × log 0.
     """
 
-    def __init__(self, widening: Widening = "none", absorbing: bool = False) -> None:
+    def __init__(self, widening: Widening = "none", absorbing: bool = False, nudge: float = 0.0) -> None:
         super().__init__()
-        self.widening, self.absorbing, self.tails = widening, absorbing, Tails()
+        self.widening, self.absorbing, self.tails = widening, absorbing, Tails(nudge)
 
     @contextmanager
     def densities(self) -> Iterator[None]:
@@ -101,7 +101,7 @@ def _named(full: str) -> tuple[str, bool, bool]:
     """An operation's bare name, whether it works in place, and whether it matters even on float64 alone."""
     name = full.strip("_").removeprefix("special_")
     in_place = full in _IN_PLACE or (full.endswith("_") and not full.endswith("__"))
-    return name, in_place, name in _BLANKS or name in SOURCES
+    return name, in_place, name in _BLANKS or name in SOURCES or name == "softmax"
 
 
 def _dtypes(values: Any) -> set[torch.dtype]:

@@ -36,19 +36,19 @@ def rows(batches: Mapping[str, Tensor] | None = None) -> Iterator[dict[str, tupl
 
 
 @contextmanager
-def handed(sizes: Mapping[str, int]) -> Iterator[set[str]]:
+def handed(sizes: Mapping[str, int]) -> Iterator[dict[str, Tensor]]:
     """Give the named plates this many rows, whatever `rows` says: their data is one batch, not indexed by them.
 
-    Yields each plate met inside that stands for more rows than it has, by this or by a `subsample` of its own.
+    Yields the rows of each plate met inside that stands for more, by this or by a `subsample` of its own.
     """
-    short: set[str] = set()
+    short: dict[str, Tensor] = {}
     previous = SubsampleMessenger._subsample
 
     def choose(name: str, size: Any = None, asked: Any = None, subsample: Any = None, *rest: Any) -> Any:
         if name in sizes:
             asked, subsample = None, torch.arange(sizes[name])
         if subsample is not None and size is not None and len(subsample) < size:
-            short.add(name)
+            short[name] = subsample
         return previous(name, size, asked, subsample, *rest)
 
     SubsampleMessenger._subsample = staticmethod(choose)

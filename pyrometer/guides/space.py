@@ -39,6 +39,7 @@ class Space(Coordinates):
 
     widening: Widening = "none"
     absorbing = False  # whether 0 × ∞ is 0, in the density and in its gradient
+    nudge = 0.0  # as `Tails` takes it
 
     def __init__(self, model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
         self.model, self.args, self.kwargs = model, args, kwargs
@@ -46,12 +47,17 @@ class Space(Coordinates):
         self.device = tensors[0].device if tensors else torch.get_default_device()
         double = any(tensor.dtype == torch.float64 for tensor in tensors)
         self.batches: dict[str, int] = {}  # the plates whose data is one batch, and its length
-        self.short: set[str] = set()  # those, and the plates that the model gives a `subsample` of its own
         self.faults: dict[bool, str | None] = {}
         with poutine.block(), rows() as self.plates:
             super().__init__(self._survey_batches(double))
         self.padded: set[str] = set()  # `_is_padding` runs the model, which reads this
         self.padded = {name for name, site in self.found.masked.items() if self._is_padding(site)}
+        self.short = set(self.subsamples)  # the plates in which the same few rows always stand for more
+        for _ in range(3 if self.short else 0):
+            before = self.subsamples
+            with poutine.block(), rows():
+                self.trace(Placed(self, self.anywhere()))
+            self.short = {name for name in self.short if torch.equal(before[name], self.subsamples[name])}
 
     def _survey_batches(self, double: bool) -> Survey:
         """A model that cannot run on all the rows of its plates may have been handed one batch of them."""
@@ -93,16 +99,13 @@ class Space(Coordinates):
         return not torch.where(kept, 0, grad.nan_to_num(0)).any()
 
     def call(self) -> Any:
-        with Arithmetic(self.widening, self.absorbing) as arithmetic, Noted(arithmetic):
+        with Arithmetic(self.widening, self.absorbing, self.nudge) as arithmetic, Noted(arithmetic):
             return self.run(self.model)
 
     def run(self, fn: Callable[..., Any]) -> Any:
         """The model or a guide, on the model's arguments."""
-        with placing(self.device), handed(self.batches) as short:
-            try:
-                return fn(*self.args, **self.kwargs)
-            finally:
-                self.short |= short
+        with placing(self.device), handed(self.batches) as self.subsamples:
+            return fn(*self.args, **self.kwargs)
 
     def in_float64(self) -> "Space":
         """The same, with every float32 tensor widened: a second opinion on what is only rounding."""
@@ -202,7 +205,13 @@ class Space(Coordinates):
                 )
                 joint = Joint(self.trace(Placed(self, flat)))
                 # A model that takes, say, z.max() is right at some values, so one draw would not show it.
-                for given in (drawn, *({name: each[end] for name, each in supports.items()} for end in (0, -1))):
+                for given in (
+                    drawn,
+                    *(
+                        {n: _pattern(each, kind, self.structure(n)[0]) for n, each in supports.items()}
+                        for kind in range(4)
+                    ),
+                ):
                     direct = Joint(self.trace(Placed(self, flat, given=given))).summed()
                     weighted = joint.weighted({n: _one_hot(given[n], supports[n], self.discrete[n]) for n in given})
                     if direct.isfinite() and not torch.isclose(
@@ -261,6 +270,14 @@ def _support(site: Site) -> Tensor:
     if any(n > 1 and dim not in plates for dim, n in enumerate(fn.batch_shape, -len(fn.batch_shape))):
         raise ValueError(f"{site['name']!r} has a dimension that no plate declares")
     return fn.enumerate_support(expand=True)
+
+
+def _pattern(support: Tensor, kind: int, event_dim: int) -> Tensor:
+    """A value for each element: all the first, all the last, the two by turns, or any."""
+    shape = support.shape[1 : support.ndim - event_dim]
+    turns = torch.arange(shape.numel()).reshape(shape) % 2
+    index = [0 * turns, 0 * turns - 1, -turns, torch.randint(len(support), shape)][kind] % len(support)
+    return support.gather(0, index.to(support.device).reshape(1, *shape, *[1] * event_dim).expand_as(support[:1]))[0]
 
 
 def _one_hot(value: Tensor, support: Tensor, site: Site) -> Tensor:

@@ -92,7 +92,7 @@ class Survey(Messenger):
         self.discrete: dict[str, Site] = {}
         self.observed: dict[str, Site] = {}
         self.deterministic: dict[str, torch.Size] = {}
-        self.moving: set[str] = set()  # observed sites whose support depends on a latent
+        self.moving: set[str] = set()  # observed sites whose support or value depends on a latent
         self.bounds: dict[str, list[Tensor]] = {}  # of the sites that a discrete latent could move
         self.classed: set[str] = set()  # latents whose centres one could move
         self.switching: set[str] = set()  # the sites whose bounds one does move
@@ -197,10 +197,16 @@ class Survey(Messenger):
     def check_values(self, site: Site) -> None:
         name, fn, value = site["name"], site["fn"], as_numbers(site["fn"], site["value"])
         support = support_of(fn)
-        if constraints.is_dependent(support) or isinstance(fn, dist.Unit) or value.requires_grad:
+        if constraints.is_dependent(support) or isinstance(fn, dist.Unit):
             return
-        if _moves(fn) or name in self.switching:
+        moves = value.requires_grad or _moves(fn) or name in self.switching
+        bounded = innermost(support) is not constraints.real or misstates_support(fn)
+        # The value may be computed from a discrete latent too, which no gradient shows.
+        if bounded and (
+            moves or (self.discrete and hasattr(innermost(support), "lower_bound") and not support.is_discrete)
+        ):
             self.moving.add(name)
+        if moves:
             return
         if getattr(unwrapped(fn), "__dict__", {}).get("_validate_args") is False:  # the model's own choice
             return

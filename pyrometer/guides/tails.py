@@ -16,7 +16,10 @@ _VIEWS = {"expand", "expand_as", "getitem", "reshape", "view", "squeeze", "unsqu
 
 
 class Split:
-    """`parts()` sum to `tensor`. Every positive latent is an exp, so its split is `weak`: read by 1 - exp alone."""
+    """`parts()` sum to `tensor`.
+
+    Every positive latent is an exp, so its split is `weak`: it is read only by 1 - exp, and as 1 + exp by a quotient.
+    """
 
     __slots__ = ("known", "make", "tensor", "version", "weak")
 
@@ -47,6 +50,11 @@ def _switched(test: Tensor, whole: float, rest: Tensor, otherwise: Tensor) -> Pa
     return whole * test.to(rest.dtype), torch.where(test, rest, otherwise)
 
 
+def _shares(shares: Tensor, dim: int) -> Parts:
+    """The greatest share is 1 less the others."""
+    return _switched(shares > 0.5, 1, -torch.where(shares > 0.5, 0, shares).sum(dim, keepdim=True), shares)
+
+
 SOURCES: dict[str, Callable[..., Parts]] = {
     "sigmoid": _symmetric(torch.sigmoid),
     "expit": _symmetric(torch.sigmoid),
@@ -63,11 +71,13 @@ class Tails:
 
     names = frozenset(
         {*SOURCES, *_VIEWS, "broadcast_tensors", "neg", "mul", "rmul", "div", "truediv", "clamp", "log1p", "logit"}
-        | {"add", "radd", "sub", "rsub"}
+        | {"add", "radd", "sub", "rsub", "rdiv", "rtruediv", "reciprocal", "where", "softmax"}
     )
 
-    def __init__(self) -> None:
+    def __init__(self, nudge: float = 0.0) -> None:
         self.splits: dict[int, Split] = {}
+        self.bare: list[Tensor] = []  # the probabilities that came with no split
+        self.nudge = nudge  # is added to their complements, to see whether their rounding matters
 
     def of(self, value: Any) -> Split | None:
         split = self.splits.get(id(value))
@@ -82,8 +92,14 @@ class Tails:
         if name == "clamp" and _guards_a_probability(args, kwargs):
             return self._probability(args[0])
         result = func(*args, **kwargs)
-        if kwargs or torch.is_inference_mode_enabled():  # whose tensors keep no version
+        if torch.is_inference_mode_enabled():  # whose tensors keep no version
             return result
+        if name == "softmax" and type(dim := kwargs.get("dim", [*args, None][1])) is int:
+            return self.keep(result, lambda: _shares(result, dim))
+        if kwargs:
+            return result
+        if name == "where":
+            return self._chosen(result, *args) if len(args) == 3 else result
         if name in SOURCES:
             return self._source(name, args, result)
         if name == "broadcast_tensors":
@@ -95,6 +111,10 @@ class Tails:
             return result
         if name in _VIEWS or name == "neg":
             return self._through(first, result, lambda part: func(part, *args[1:]))
+        if name in ("rdiv", "rtruediv", "reciprocal"):
+            return self._quotient([*args, 1][1], first, result)
+        if name in ("div", "truediv") and second and second.weak:
+            return self._quotient(args[0], second, result)
         if name in ("mul", "rmul", "div", "truediv"):
             if first and not first.weak:
                 return self._through(first, result, lambda part: func(part, args[1]))
@@ -128,9 +148,32 @@ class Tails:
             whole, rest = map(func, first.parts(), second.parts())
         elif first and isinstance(args[1], int | float) and (not first.weak or (name == "rsub" and args[1] == 1)):
             whole, rest = func(first.parts()[0], args[1]), func(first.parts()[1], 0)
+        elif first and name in ("add", "radd") and isinstance(args[1], int | float) and args[1] == 1:
+            return self.keep(result, lambda: (torch.ones_like(result), args[0]), weak=True)
         else:
             return result
         return self.keep(whole + rest, lambda: (whole, rest))
+
+    def _quotient(self, top: Any, bottom: Split | None, result: Tensor) -> Tensor:
+        """A sigmoid written out, as 1 / (1 + exp) or exp / (1 + exp): its complement is (bottom - top) / bottom."""
+        if bottom is None or not bottom.weak:
+            return result
+
+        def parts() -> Parts:
+            whole, rest = bottom.parts()
+            left = torch.where((whole - top).abs() < (rest - top).abs(), (whole - top) + rest, (rest - top) + whole)
+            return _switched((result - 1).abs() < 0.5, 1, -left / bottom.tensor, result)
+
+        return self.keep(result, parts)
+
+    def _chosen(self, result: Tensor, test: Tensor, *branches: Any) -> Tensor:
+        splits = [split if split and not split.weak else None for split in map(self.of, branches)]
+
+        def parts() -> Parts:
+            yes, no = (split.parts() if split else (each, 0.0) for split, each in zip(splits, branches, strict=True))
+            return torch.where(test, yes[0], no[0]).to(result.dtype), torch.where(test, yes[1], no[1])
+
+        return self.keep(result, parts) if any(splits) else result
 
     def _logarithm(self, name: str, split: Split, result: Tensor) -> Tensor:
         if split.weak:
@@ -145,10 +188,11 @@ class Tails:
     def _probability(self, chance: Tensor) -> Tensor:
         """Torch keeps a probability an epsilon from 0 and 1, which makes every rarer event equally likely."""
         limits, least, split = torch.finfo(chance.dtype), least_probability(chance.dtype), self.of(chance)
+        self.bare += [] if split else [chance]
 
         def parts() -> Parts:
-            whole, rest = split.parts() if split else (0, chance)
-            return _switched(chance > 0.5, 1, -((1 - whole) - rest).clamp(min=least), chance.clamp(min=least))
+            left = (1 - split.parts()[0]) - split.parts()[1] if split else (1 - chance) + self.nudge
+            return _switched(chance > 0.5, 1, -left.clamp(min=least), chance.clamp(min=least))
 
         # A constant ceiling would stay in compiled code, which computes in float64.
         below_one = chance.clamp(min=least, max=1) - (chance >= 1).to(chance.dtype) * (limits.eps / 2)

@@ -5,6 +5,7 @@ raises, a sampler turns back as at a wall, so that the posterior is cut off with
 """
 
 from collections.abc import Iterator
+from copy import copy
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -95,9 +96,33 @@ def _review_points(target: Target, _: Tensor, points: Tensor) -> Diagnostics:
         if plain.error:
             return _raises(plain.error)
         _require_agreement(target, point, got, plain)
+        if name := _saturated(target, point, plain):
+            return _imprecise(
+                f"{name!r} is given a probability that rounds to 1, while the other outcome is what counts. Give it "
+                "logits, or compute the probability by torch.sigmoid or a distribution's cdf."
+            )
         for sentence in (fault for site in plain.sites for fault in _out_of_range(site)):
             return check(False, "out_of_range", sentence)
     return Diagnostics()
+
+
+def _imprecise(sentence: str) -> Diagnostics:
+    return check(False, "precision", sentence)
+
+
+def _saturated(target: Target, point: Tensor, plain: Plain) -> str | None:
+    """The site, if any, whose density hangs on the last digits of a probability near 1."""
+    if not (plain.sites and any((each > 1 - 1e-13).any() for each in plain.sites[0]["infer"]["arithmetic"].tails.bare)):
+        return None
+    space = copy(target.space)
+    space.nudge = torch.finfo(torch.float64).eps
+    nudged = _plain(target, point, space)
+    if nudged.error or _agree(nudged.log_density, plain.log_density):
+        return None
+    pairs = zip(plain.sites, nudged.sites, strict=True)
+    return max(pairs, key=lambda pair: (log_prob(pair[0]) - log_prob(pair[1])).abs().nan_to_num(0).max().item())[0][
+        "name"
+    ]
 
 
 def _agree(got: float, wanted: float, rounding: float = 0.0) -> bool:

@@ -20,12 +20,14 @@ _INFLATED = 0.02  # a standardised element, whose lower quartile should be 0.3
 _REMOTE = 20.0  # a coordinate whose exp is large enough for that
 _SEAM = 15.0  # its sigmoid is an interval's end, to seven digits
 _MOST_MODES = 8  # one for each chain, or for each component of a mixture
+_TINY_WORK = 30_000  # about a thousand rows
+_SCANNED_UP_TO = 100  # latents, at a hundred evaluations each
 _MINOR = 7.0  # a mode this many nats below the heaviest holds under a thousandth of the mass
 
 
 def is_tiny(target: Target) -> bool:
     """Whether hundreds of restarts cost little, and could cover its space."""
-    return target.size <= 20 and target.work < 30_000
+    return target.size <= 20 and target.work < _TINY_WORK
 
 
 def find_modes(target: Target, thorough: bool = False) -> list[Mode]:
@@ -36,8 +38,40 @@ def find_modes(target: Target, thorough: bool = False) -> list[Mode]:
     # stops early does better.
     spread = target.space.flat(lambda latent: latent.spread)
     if (modes[0].conditional_sd() < _NECK * (spread + modes[0].loc.abs())).any():
-        return _distinct(modes + _search(target, thorough, iterations=6)[:1])
+        modes = _distinct(modes + _search(target, thorough, iterations=6)[:1])
+    for _ in range(3 if target.is_fast and target.size <= _SCANNED_UP_TO and target.work < _TINY_WORK else 0):
+        heaviest, modes = modes[0], _distinct(modes + _neighbours(target, modes))
+        if modes[0].elbo < heaviest.elbo + 1:
+            break
     return modes
+
+
+def _neighbours(target: Target, modes: list[Mode]) -> list[Mode]:
+    """The modes reached from wherever the density rises again on the way out from the heaviest, along each latent.
+
+    Restarts from afar all stop at the first of a row of modes, and step over a spike at a prior's centre.
+    """
+    mode, centre = modes[0], target.space.flat(lambda latent: latent.centre)
+    sd = mode.factor.norm(dim=1)
+    radii = torch.logspace(0, 2.5, 48, dtype=sd.dtype, device=sd.device)
+    steps = (
+        torch.cat([torch.cat([-radii, radii]).expand(len(sd), -1), ((centre - mode.loc) / sd)[:, None]], 1)
+        .sort()
+        .values
+    )
+    points = mode.loc + steps[..., None] * mode.whitening.forward(mode.factor / sd[:, None])[:, None]
+    levels = target(points.flatten(0, 1)).log_density.nan_to_num(-torch.inf, -torch.inf).reshape(steps.shape)
+    inner = levels[:, 1:-1]
+    humps = (inner > torch.maximum(levels[:, :-2], levels[:, 2:])) & (
+        inner > torch.minimum(levels[:, :-2], levels[:, 2:]) + 0.1
+    )
+    humps &= (steps[:, 1:-1].abs() > 1.01) | (inner > levels[:, :-2].maximum(levels[:, 2:]) + 1)
+    if not humps.any():
+        return []
+    starts = points[:, 1:-1][humps][inner[humps].argsort(descending=True)]
+    ends = _climb(target, starts[torch.arange(16) % len(starts)], iterations=100)
+    peaks = [peak for peak in _peaks(_density(target), ends) if ends.converged[peak]]
+    return [_local(_density(target), ends.position[peak], ends.scale[peak]) for peak in peaks]
 
 
 def _open_circles(target: Target, mode: Mode) -> None:
@@ -116,7 +150,7 @@ def _fitted_modes(target: Target, peaks: Tensor, scales: Tensor) -> list[Mode]:
 def _distinct(modes: list[Mode]) -> list[Mode]:
     kept: list[Mode] = []
     for mode in sorted(modes, key=lambda mode: -mode.elbo):
-        if not kept or (mode.elbo > kept[0].elbo - _MINOR and not any(_within(other, mode.loc) for other in kept)):
+        if not kept or (mode.elbo > kept[0].elbo - _MINOR and not any(_same(mode, other) for other in kept)):
             kept.append(mode)
     return kept
 
@@ -133,6 +167,12 @@ def searched_start(target: Target, chains: int) -> tuple[Bundle, Whitening]:
     state = target(torch.stack([modes[chain % len(modes)](each) for chain, each in enumerate(noise)]))
     usable = state.log_density.isfinite().all() and state.gradient.isfinite().all()
     return state if usable else target.starts(chains), metric_of(modes[0])
+
+
+def _same(first: Mode, second: Mode) -> bool:
+    """A spike inside a slab is a mode of its own."""
+    alike = (first.conditional_sd() / second.conditional_sd()).log().abs().max() < 2.5
+    return bool(alike) and _within(second, first.loc)
 
 
 def _within(mode: Mode, position: Tensor) -> bool:

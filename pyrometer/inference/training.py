@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pyrometer.data.archive import read_archive, write_archive
 from pyrometer.diagnostics.findings import Diagnostics, check
-from pyrometer.errors import InputError
+from pyrometer.errors import InputError, Unsupported
 from pyrometer.guides.arithmetic import Arithmetic
 from pyrometer.guides.foreign import Foreign
 from pyrometer.inference import budgets
@@ -111,9 +111,9 @@ def _begun(method: Settings, objective: Objective, searched: bool, ranks: Ranks)
     vector, unit = objective.initial, None
     if not any(np.isfinite(objective(vector, 0)[0]) for _ in range(20)):
         objective.context.absorb()
-        raise InputError(
+        raise Unsupported(
             "The ELBO or its gradient is not finite where the guide starts. Look for empty or infinite values in "
-            "the data, and for a guide that reaches outside the model's support."
+            "the data. If the guide reaches past a hard bound of the model, use nuts."
         )
     guide = objective.guide
     foreign = isinstance(guide, Foreign)

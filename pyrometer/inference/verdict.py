@@ -70,7 +70,7 @@ def judge(
         if target is not None:
             if not modes or (is_tiny(target) and not posterior.guide.multimodal):
                 modes = find_modes(target, thorough=True)
-            found += _review_modes(problem, target, modes, flat, method.name)
+            found += _review_modes(problem, target, _with_own(modes, flat, found.figures["elbo"]), flat, method.name)
         if weights is not None:
             own = identified(problem, sites)
             ess = 1 / np.square(weights).sum()
@@ -151,16 +151,22 @@ def _unchecked(posterior: Approximation, tail: dict[str, float]) -> str:
     )
 
 
+def _with_own(modes: Sequence[Mode], flat: Tensor, elbo: float) -> list[Mode]:
+    """With the guide's own, if it sits in one so light that the search has passed it over."""
+    if not len(flat) or not elbo < modes[0].elbo - 3:
+        return list(modes)
+    own = Mode(flat.mean(0), flat.std(0), elbo=elbo)
+    near = any(mode.whitened(own.loc).norm() < 3 + len(own.loc) ** 0.5 for mode in modes)
+    return [*modes] if near else [*modes, own]
+
+
 def _review_modes(problem: Problem, target: Target, modes: Sequence[Mode], flat: Tensor, guide: str) -> Diagnostics:
     """Whether the guide covers each mode that restarts reached, counting modes that differ only in labels as one."""
     if len(modes) < 2 or not len(flat):
         return Diagnostics(figures={"modes": 1})
     noise = torch.randn(1, 64, target.size, dtype=torch.float64, device=flat.device)
     around = [identified(problem, target.sites(mode(noise))) for mode in modes]
-    family = [
-        next(j for j in range(i + 1) if i == j or not agreement(around[i], around[j]).mean_error.max() > 1.5)
-        for i in range(len(modes))
-    ]
+    family = [next(j for j in range(i + 1) if i == j or _alike(around[i], around[j])) for i in range(len(modes))]
     nearest = torch.stack([f.whitened(flat).square().sum(1) / 2 + f.log_det() - f.elbo for f in modes]).argmin(0)
     held = np.bincount(family, np.bincount(nearest.numpy(force=True), minlength=len(modes))) / len(flat)
     mass = np.bincount(family, torch.tensor([mode.elbo for mode in modes]).double().softmax(0).numpy())
@@ -174,6 +180,11 @@ def _review_modes(problem: Problem, target: Target, modes: Sequence[Mode], flat:
         f"Restarts land in {len(set(family))} different modes, and the guide misses about {mass[missed].sum():.1%} of "
         f"the posterior's mass, so its sds are too small. {advice}",
     )
+
+
+def _alike(first: Sites, second: Sites) -> bool:
+    table = agreement(first, second)
+    return not (table.mean_error.max() > 1.5 or np.abs(np.log(table.sd_ratio.astype(float) + 1e-300)).max() > 2.5)
 
 
 def _review_scales(sites: Sites, posterior: Approximation) -> Diagnostics:

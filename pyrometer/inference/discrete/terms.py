@@ -80,7 +80,7 @@ class Terms:
         self.maybe: dict[str, frozenset[str]] = {}
         self.derived: list[str] = []
         self.count, self.width, self.batched = 0, 0, True
-        with torch.no_grad(), rows(), _Survey(self, skip, double) as survey, survey.influence:
+        with torch.no_grad(), rows(), Arithmetic("mixed"), _Survey(self, skip, double) as survey, survey.influence:
             self.problem()
 
     def values(self, state: Tensor) -> dict[str, Tensor]:
@@ -107,7 +107,7 @@ class Terms:
     def trace(self, state: Tensor, rest: Values) -> dict[str, Any]:
         """The sample sites of one run at one state."""
         given = poutine.condition(self.problem, {**rest, **self.values(state)})
-        with rows():
+        with rows(), Arithmetic("mixed"):
             nodes = poutine.trace(given).get_trace().nodes
         found = {name: n for name, n in nodes.items() if n["type"] == "sample" and not site_is_subsample(n)}
         if changed := found.keys() ^ {*self.index, *self.derived}:
