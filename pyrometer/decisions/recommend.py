@@ -11,7 +11,7 @@ from pyrometer.errors import InputError, Unsupported, unknown
 from pyrometer.inference.fit import Fit
 from pyrometer.models.recommender.catalogue import Ids
 from pyrometer.models.recommender.scenario import Recommender
-from pyrometer.models.recommender.traits import Traits, affinity, traits_of
+from pyrometer.models.recommender.traits import Traits
 
 SHORTLIST = 100  # spare items, whose exact means are worked out before the best are chosen
 
@@ -45,24 +45,24 @@ def recommend(
     if not 0 <= exploration < np.inf:
         raise InputError(f"exploration must be at least 0, such as 0.5, not {exploration!r}.")
     reach = exploration if strategy == "thompson" else 0
-    catalogue, traits = scenario.known, traits_of(fit.posterior)
+    catalogue, traits = scenario.known, scenario.traits(fit.posterior)
     if pd.api.types.is_list_like(user):
         raise InputError("recommend takes one user's id. For several users, call it once for each.")
     place = catalogue.users.places.get(_ids(user, "user", catalogue.users)[0], len(catalogue.users))
-    own, seen, random = traits.of_user(catalogue, place), catalogue.seen(place), np.random.default_rng(seed)
+    own, random = traits.user.at(np.array([place]), traits.normals[0])[:, 0], np.random.default_rng(seed)
     draw = int(random.integers(len(own)))
     allowed = np.full(len(catalogue.items), among is None)
     listed = [] if among is None else _ids(among, "among", catalogue.items)
     allowed[[catalogue.items.places[name] for name in listed if name in catalogue.items.places]] = True
-    allowed[seen] = False
+    allowed[catalogue.seen(place)] = False
     items = _shortlist(traits, own, allowed, k, draw, reach)
     names = [catalogue.items.names[item] for item in items]
     others = traits.item.traits.take(items, axis=1)
     if unrated := [name for name in dict.fromkeys(listed) if name not in catalogue.items.places]:
         noise = random.standard_normal((len(own), len(unrated), own.shape[1]))
-        others = np.concatenate([others, traits.item.newcomers(catalogue.items, noise - noise.mean(0))], 1)
+        others = np.concatenate([others, traits.item.newcomers(noise - noise.mean(0))], 1)
         names += unrated
-    ratings = scenario.centre + scenario.scale * affinity(own[:, None], others)
+    ratings = scenario.centre + scenario.scale * traits.ratings(np.array([place]), others).means
     mean = ratings.mean(0, dtype=float)
     score = mean + reach * (ratings[draw] - mean)
     best = np.argsort(-score, kind="stable")[:k]
@@ -85,7 +85,7 @@ def _ids(values: object, name: str, known: Ids) -> list[str]:
 def _shortlist(traits: Traits, own: np.ndarray, allowed: np.ndarray, k: int, draw: int, reach: float) -> np.ndarray:
     """Enough of the allowed items to hold the best `k`, judged with the items' mean traits."""
     items, count = np.flatnonzero(allowed), 2 * k + SHORTLIST
-    if count >= len(items):
+    if count >= len(items) or "rating" in traits.departures:  # these scores are the conjugate form's
         return items
     weights = np.column_stack([np.ones(len(own), np.float32), own[:, 1:]])
     scores = (1 - reach) * np.einsum("di,dij->j", weights, traits.frames) / len(own) @ traits.average_items

@@ -22,7 +22,6 @@ from pyrometer.models.recommender.model import factorisation
 from pyrometer.models.recommender.ridge import Normals, Ratings
 from pyrometer.models.recommender.scenario import Recommender
 from pyrometer.models.recommender.simulate import ratings
-from pyrometer.models.recommender.traits import traits_of
 
 TABLE, TRUTH = ratings(0, users=80, items=300, count=8000)
 TRAIN, TEST = TABLE[:7000], TABLE[7000:]
@@ -87,13 +86,14 @@ def test_folding_in_two_steps_gives_the_conditional_given_all(fit):
     items = np.arange(12)
     rows = pd.DataFrame({"user": "new", "item": [f"i{n}" for n in items], "rating": TRUTH.mean(3, items)})
     updated = fit.update(rows[:6]).update(rows[6:])
-    traits, scenario = traits_of(updated.posterior), updated.scenario
+    traits, scenario = updated.scenario.traits(updated.posterior), updated.scenario
     others = traits.item.traits[:, scenario.known.items.find(rows["item"])].astype(float)
     x = np.concatenate([np.ones_like(others[..., :1]), others[..., 1:]], -1)
     y = (rows.rating.to_numpy() - scenario.centre) / scenario.scale - others[..., 0]
-    weight, prior = traits.steadiness[:, -1:] / traits.noise**2, traits.user.scale**-2
+    at = {name: each[0] for name, each in updated.draws.items()}
+    weight, prior = traits.steadiness[:, -1:] / at["noise"][:, None] ** 2, at["user_scale"] ** -2
     precision = weight[..., None] * (x.mT @ x) + prior[..., None] * np.eye(5)
-    mean = traits.user.mean + traits.user.slope * scenario.known.users.idle
+    mean = at["user_mean"] + at["user_slope"] * scenario.known.users.idle
     gap = traits.user.traits[:, -1, :, None] - np.linalg.solve(
         precision, (weight * np.einsum("drk,dr->dk", x, y) + prior * mean)[..., None]
     )

@@ -11,9 +11,10 @@ import torch
 import pyrometer as pmr
 from pyrometer.cli import main
 from pyrometer.diagnostics.scores import auc
-from pyrometer.models.rul.forecast import Forecast, weibulls
+from pyrometer.models.rul.forecast import Forecast
 from pyrometer.models.rul.model import CensoredWeibull, WeibullLSTM, weibull_lstm
 from pyrometer.models.rul.simulate import pumps
+from pyrometer.models.rul.weibulls import Weibulls
 
 TABLE = pumps(0, 100, running=0.4)[0]
 TEST, LIFE = pumps(1, 60)
@@ -58,7 +59,9 @@ def test_summary_matches_draws(cap):
 def test_unrolled_network_matches_the_fused_one():
     network, windows = WeibullLSTM(4), torch.randn(40, 6, 4)
     weights = {name: 0.3 * torch.randn(3, *each.shape) for name, each in network.named_parameters()}
-    torch.testing.assert_close(weibulls(network, weights, windows[:5]), weibulls(network, weights, windows)[:, :5])
+    weibulls = Weibulls(network, weights, {})
+    assert weibulls._unrolls
+    torch.testing.assert_close(weibulls(windows[:5]), weibulls(windows)[:, :5])
 
 
 def test_running_units_do_not_shorten_life(fit):

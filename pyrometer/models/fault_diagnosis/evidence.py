@@ -39,12 +39,10 @@ def eliminable(network: Network, evidence: Mapping[str, str]) -> bool:
 
 
 def refuse_impossible(network: Network, evidence: Mapping[str, str]) -> None:
-    """Name a smallest part of the evidence that cannot happen, if elimination finds one."""
-    if not _impossible(network, evidence):
-        return
+    """Name a smallest part of the evidence that cannot happen."""
     clash = dict(evidence)
     for name in evidence:
-        if _impossible(network, fewer := {node: state for node, state in clash.items() if node != name}):
+        if impossible(network, fewer := {node: state for node, state in clash.items() if node != name}):
             clash = fewer
     raise InputError(
         f"The evidence is impossible: the network gives probability zero to "
@@ -53,7 +51,7 @@ def refuse_impossible(network: Network, evidence: Mapping[str, str]) -> None:
     )
 
 
-def _impossible(network: Network, evidence: Mapping[str, str]) -> bool:
+def impossible(network: Network, evidence: Mapping[str, str]) -> bool:
     needed = set(evidence)
     for name in reversed(network):  # only the evidence's ancestors bear on its probability
         if name in needed:

@@ -23,7 +23,8 @@ from pyrometer.inference.problem import Problem
 from pyrometer.inference.runner import run
 from pyrometer.inference.scenario import Scenario
 from pyrometer.models.fault_diagnosis import model, simulate
-from pyrometer.models.fault_diagnosis.evidence import eliminable, match, refuse_impossible, spelled
+from pyrometer.models.fault_diagnosis.evidence import eliminable, impossible, match, refuse_impossible, spelled
+from pyrometer.models.restatement import Values, departures, refusal
 
 
 @stored("fault_diagnosis")
@@ -119,16 +120,19 @@ class FaultDiagnosis(Scenario):
         evidence = self.evidence or {}
         if len(evidence) == len(network):
             raise InputError("The evidence covers every node, which leaves nothing to diagnose.")
-        if not self.priors:
+        parents = {name: node.parents for name, node in network.items()}
+        tables = {name: torch.from_numpy(node.table) for name, node in network.items()}
+
+        def restated(at: Values) -> Values:
+            return {name: tables[name][tuple(at[each] for each in (*parents[name], name))].log() for name in tables}
+
+        if self.counts and (departed := departures(restated, model.network, parents, tables, {})):
+            raise refusal("Counting cases, which is for the tables as they stand,", departed, "Leave the cases out.")
+        suspect = not self.priors and impossible(network, evidence)
+        if suspect and not departures(restated, model.network, parents, tables, {}):
             refuse_impossible(network, evidence)
-        return Problem.of(
-            self,
-            self.network,
-            model.network,
-            {name: node.parents for name, node in network.items()},
-            {name: torch.from_numpy(node.table) for name, node in network.items()},
-            {name: torch.tensor(network[name].states.index(state)) for name, state in evidence.items()},
-        )
+        states = {name: torch.tensor(network[name].states.index(state)) for name, state in evidence.items()}
+        return Problem.of(self, self.network, model.network, parents, tables, states)
 
 
 def _codes(column: pd.Series, name: str, states: tuple[str, ...]) -> np.ndarray:

@@ -11,16 +11,26 @@ from typing import Any
 import numpy as np
 import torch
 from threadpoolctl import ThreadpoolController
+from torch.distributions import HalfCauchy, Normal
 
 from pyrometer.diagnostics.findings import Diagnostics
 from pyrometer.inference.gibbs import Conditionals
 from pyrometer.inference.method import Context
 from pyrometer.inference.sampler import Plan, Record
 from pyrometer.models.gene_expression.exchange import Exchange, log_half_cauchy, variances
+from pyrometer.models.restatement import Values
 
 SCALES = ("noise", "global_scale", "slab_variance")
 NOISE, GLOBAL, SLAB = range(3)
 WIDE = 500  # genes
+
+
+def assumed(x: torch.Tensor, priors: Mapping[str, Any], at: Values) -> dict[str, Any]:
+    """The distribution of each site under which the sweep is right."""
+    variance = variances(at["local_scale"], at["global_scale"], at["slab_variance"])
+    zero, y = x.new_zeros(()), Normal(at["intercept"] + x @ at["beta"], at["noise"])
+    fixed = {"intercept": Normal(zero, 1), "local_scale": HalfCauchy(zero + 1)}
+    return {**priors, **fixed, "beta": Normal(zero, variance.sqrt()), "y": y}
 
 
 class HorseshoeChains(Conditionals):

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from scipy.linalg.blas import dgemm
 
-X = TypeVar("X", float, np.ndarray)
+X = TypeVar("X", float, np.ndarray, torch.Tensor)
 
 PAIRS = 48  # moves a sweep
 NEIGHBOURS = 24

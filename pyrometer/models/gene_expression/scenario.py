@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
 import torch
-from pyro import poutine
 
 from pyrometer.data.columns import as_numbers, column, names
 from pyrometer.data.records import stored
@@ -22,8 +22,9 @@ from pyrometer.inference.problem import Problem
 from pyrometer.inference.scenario import Baseline, Scenario
 from pyrometer.models.gaussian import COLUMNS, Gaussians, point_scores
 from pyrometer.models.gene_expression import model, simulate
-from pyrometer.models.gene_expression.conditionals import SCALES, HorseshoeChains
+from pyrometer.models.gene_expression.conditionals import SCALES, HorseshoeChains, assumed
 from pyrometer.models.gene_expression.matrix import Matrix
+from pyrometer.models.restatement import Values, departures, gaussians, laws_at
 from pyrometer.models.summaries import once
 
 FEWEST_SAMPLES = 5
@@ -105,11 +106,10 @@ class GeneExpression(Scenario):
         return {"auto": Gibbs()}
 
     def conditionals(self, problem: Problem, context: Context) -> HorseshoeChains | None:
-        if not set(self.priors or ()) <= set(SCALES):
-            return None
-        sites = poutine.trace(problem).get_trace().nodes
-        x, y, _ = problem.args
-        return HorseshoeChains(x.numpy(), y.numpy(), {name: sites[name]["fn"] for name in SCALES}, context)
+        (x, y, _), laws = problem.args, laws_at({}, problem.model, *problem.args)
+        priors = {name: laws[name] for name in SCALES if name in laws}
+        departed = departures(partial(assumed, x, priors), problem)
+        return None if departed else HorseshoeChains(x.numpy(), y.numpy(), priors, context)
 
     def _target(self, data: pd.DataFrame) -> np.ndarray:
         return as_numbers(column(data, self.target))
@@ -119,12 +119,12 @@ class GeneExpression(Scenario):
         return self._law(posterior, self.matrix(data))
 
     def _law(self, posterior: Posterior, x: np.ndarray) -> Gaussians:
-        intercept, noise, beta = once(posterior, "coefficients", lambda: _draws(posterior))
-        # By torch, which goes on to the intervals: its threads and NumPy's would fight at each change of hands.
-        means = intercept + (torch.from_numpy(beta) @ torch.from_numpy(x).float().T).numpy()
-        return Gaussians(self.centre + self.scale * means, self.scale * noise)
+        draws = once(posterior, "coefficients", lambda: _coefficients(posterior))
+        law = gaussians(laws_at(draws, model.horseshoe, torch.from_numpy(x).float()), "y")
+        return Gaussians(self.centre + self.scale * law.means, self.scale * law.noise)
 
 
-def _draws(posterior: Posterior) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    intercept, noise, beta = (posterior.pooled(name, 1000) for name in ("intercept", "noise", "beta"))
-    return intercept.reshape(-1, 1).astype(float), noise.reshape(-1, 1).astype(float), beta.astype(np.float32)
+def _coefficients(posterior: Posterior) -> Values:
+    """Without the scales, from which the model would work out a variance for every gene at every draw."""
+    beta, intercept, noise = (torch.tensor(posterior.pooled(name, 1000)) for name in ("beta", "intercept", "noise"))
+    return {"beta": beta.float(), "intercept": intercept.reshape(-1, 1).double(), "noise": noise.reshape(-1, 1)}

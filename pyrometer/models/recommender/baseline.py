@@ -3,8 +3,8 @@
 import numpy as np
 import torch
 
+from pyrometer.models.recommender.conjugate import affinity
 from pyrometer.models.recommender.ridge import Normals, Ratings
-from pyrometer.models.recommender.traits import affinity
 
 Rows = tuple[np.ndarray, np.ndarray]
 PENALTIES = (3.0, 8.0, 20.0)

@@ -17,11 +17,10 @@ from pyrometer.inference.gibbs import Conditionals
 from pyrometer.inference.method import Context
 from pyrometer.inference.sampler import Plan, Record
 from pyrometer.models.recommender import model
+from pyrometer.models.recommender.conjugate import SHARED, SIDES
 from pyrometer.models.recommender.ridge import Normals, Ratings
 
 BUDGET, FEWEST_SWEEPS = 3.5e9, 50  # for each chain; by 50 sweeps held-out error has levelled off
-SIDES = ("user", "item")
-SHARED = ("noise", *(f"{side}_{part}" for side in SIDES for part in ("mean", "slope", "scale")))
 
 
 class FactorChains(Conditionals):

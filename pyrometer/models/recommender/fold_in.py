@@ -2,7 +2,7 @@
 
 At each draw, a user's traits are Gaussian given the items', with a precision A that depends only on which
 items the user rated. Matheron's rule turns a draw given the old ratings into one given the new ones too:
-θ' = θ + (A + X'WX)⁻¹ X'W (y + ε - Xθ). That is exact with the other side fixed. Where both are in doubt they
+θ' = θ + (A + X'WX)⁻¹ X'W (y + ε - Xθ). That is exact with the other side fixed. Where both are uncertain they
 take turns, which shares each surprise between them. The learned priors stay as they were.
 """
 
@@ -11,11 +11,13 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from pyrometer.inference.posterior import Draws, Posterior
+from pyrometer.inference.posterior import Draws
+from pyrometer.models.recommender import model
 from pyrometer.models.recommender.catalogue import Catalogue, Ids
-from pyrometer.models.recommender.model import STEADINESS
+from pyrometer.models.recommender.conjugate import SHARED, SIDES, affinity
 from pyrometer.models.recommender.ridge import Normals, Ratings
-from pyrometer.models.recommender.traits import Side, affinity, traits_of
+from pyrometer.models.recommender.traits import Side, Traits
+from pyrometer.models.restatement import refusal
 
 Pairs = tuple[np.ndarray, np.ndarray]
 USER, ITEM = range(2)
@@ -23,34 +25,32 @@ BATCH = 50_000  # ratings times draws
 SETTLED = 20  # a side with this many times the other's ratings would hardly move, and is left alone
 
 
-def fold_in(
-    posterior: Posterior, before: Catalogue, after: Catalogue, new: Pairs, rating: np.ndarray, seed: list[int]
-) -> Draws:
+def fold_in(old: Traits, before: Catalogue, after: Catalogue, new: Pairs, rating: np.ndarray, seed: list[int]) -> Draws:
     """The posterior over everyone in `after`, given also a standardised rating of each `new` pair."""
-    old, random, past = traits_of(posterior), np.random.default_rng(seed), before.pairs()
+    if departed := [name for name in old.departures if name not in SHARED]:
+        raise refusal("update", departed, "Fit all the ratings afresh.")
+    random, past = np.random.default_rng(seed), before.pairs()
     traits = _grown(old.user, after.users, random), _grown(old.item, after.items, random)
-    joining = random.gamma(STEADINESS, 1 / STEADINESS, (len(old.noise), len(after.users) - len(before.users)))
+    joining = random.gamma(model.STEADINESS, 1 / model.STEADINESS, traits[USER][:, len(before.users) :].shape[:2])
     steadiness = np.concatenate([old.steadiness, joining], 1, dtype=np.float32)
-    precision = steadiness / old.noise**2
+    precision = steadiness / old.shared["noise"] ** 2
     noisy = rating + random.standard_normal((len(precision), len(rating))) / np.sqrt(precision[:, new[USER]])
     counts = [np.bincount(past[side], minlength=traits[side].shape[1])[new[side]] for side in (USER, ITEM)]
     turns = []
-    for side, scale in ((USER, old.user.scale), (ITEM, old.item.scale)):
+    for side, name in enumerate(SIDES):
         if (moves := counts[side] <= SETTLED * (counts[1 - side] + 1)).any():
             rows = new[USER][moves], new[ITEM][moves]
-            turns.append(_Turn.of(side, traits, scale, past, rows, noisy[:, moves]))
+            turns.append(_Turn.of(side, traits, old.shared[f"{name}_scale"][:, 0], past, rows, noisy[:, moves]))
     for turn in turns * len(turns):
         turn.take(traits, precision)
     sites = {"user_traits": traits[USER], "item_traits": traits[ITEM], "steadiness": steadiness}
-    for name, prior in (("user", old.user), ("item", old.item)):
-        sites |= {f"{name}_{part}": getattr(prior, part) for part in ("mean", "slope", "scale")}
-    return Draws({name: values[None] for name, values in (sites | {"noise": old.noise[:, 0]}).items()})
+    sites |= {name: old.shared[name][:, 0] for name in SHARED}
+    return Draws({name: values[None] for name, values in sites.items()})
 
 
 def _grown(side: Side, ids: Ids, random: np.random.Generator) -> np.ndarray:
     draws, count, size = side.traits.shape
-    newcomers = side.newcomers(ids, random.standard_normal((draws, len(ids) - count, size)))
-    return np.concatenate([side.traits, newcomers], 1)
+    return np.concatenate([side.traits, side.newcomers(random.standard_normal((draws, len(ids) - count, size)))], 1)
 
 
 @dataclass(frozen=True)

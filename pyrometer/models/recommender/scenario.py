@@ -8,19 +8,19 @@ from typing import Any, ClassVar
 import numpy as np
 import pandas as pd
 import torch
-from pyro import poutine
-from torch.distributions import Independent
 
 from pyrometer.data.columns import as_numbers, column, has_column
 from pyrometer.data.records import stored
 from pyrometer.data.splits import Split, split_at_random
 from pyrometer.diagnostics import scores
 from pyrometer.diagnostics.findings import Diagnostics, check
-from pyrometer.errors import InputError, Unsupported
+from pyrometer.errors import InputError
 from pyrometer.inference.fit import Fit
 from pyrometer.inference.gibbs import Gibbs
 from pyrometer.inference.method import Context, Method
+from pyrometer.inference.moving import Mover
 from pyrometer.inference.posterior import Posterior, Sites
+from pyrometer.inference.priors import WithPriors
 from pyrometer.inference.problem import Problem
 from pyrometer.inference.scenario import Baseline, Scenario
 from pyrometer.inference.svi import SVI
@@ -28,11 +28,13 @@ from pyrometer.models.gaussian import COLUMNS, Gaussians, point_scores
 from pyrometer.models.recommender import model, simulate
 from pyrometer.models.recommender.baseline import least_squares
 from pyrometer.models.recommender.catalogue import Catalogue, Ids
-from pyrometer.models.recommender.conditionals import SHARED, SIDES, FactorChains
+from pyrometer.models.recommender.conditionals import FactorChains
+from pyrometer.models.recommender.conjugate import SIDES, check_form
 from pyrometer.models.recommender.factors import review_factors
 from pyrometer.models.recommender.files import read_ratings
 from pyrometer.models.recommender.fold_in import fold_in
-from pyrometer.models.recommender.traits import affinity, traits_of
+from pyrometer.models.recommender.traits import LOCAL, Traits, paired_laws
+from pyrometer.models.summaries import once
 
 RANK, MOST_RANK = 10, 100
 PROBES = 40  # pairs whose predictions stand for the fit in checks and comparisons
@@ -74,6 +76,13 @@ class Recommender(Scenario):
     def known(self) -> Catalogue:
         assert self.catalogue, "encode comes first"
         return self.catalogue
+
+    def traits(self, posterior: Posterior) -> Traits:
+        return once(posterior, "traits", lambda: Traits(posterior, self._model, self.known, self.rank or RANK))
+
+    @property
+    def _model(self) -> WithPriors:
+        return WithPriors(model.factorisation, self.priors or {})
 
     def read(self, source: Any) -> pd.DataFrame:
         return read_ratings(source, [self.user or "user", self.item or "item", self.target or "rating"])
@@ -154,12 +163,14 @@ class Recommender(Scenario):
         """Factors rotate and biases shift, but the mean rating of a pair does neither."""
         random = np.random.default_rng(0)
         user, item = (random.integers(len(ids), size=PROBES) for ids in (self.known.users, self.known.items))
-        mean = affinity(draws["user_traits"][:, :, user], draws["item_traits"][:, :, item])
+        places = dict(zip(LOCAL, (user, item, user), strict=True))
+        probed = {name: each[:, :, places.get(name)] for name, each in draws.items()}
+        mean = paired_laws(self._model, probed)["rating"].mean.numpy()
         noise = draws["noise"] * np.sqrt((1 / draws["steadiness"]).mean(-1))
         return {"mean_rating": self.centre + self.scale * mean, "rating_noise": self.scale * noise}
 
     def review(self, posterior: Posterior) -> Diagnostics:
-        return review_factors(traits_of(posterior), self.known)
+        return review_factors(self.traits(posterior), self.known)
 
     @property
     def methods(self) -> Mapping[str, Method]:
@@ -169,28 +180,19 @@ class Recommender(Scenario):
         return {"auto": Gibbs(), "svi": SVI(init=init, init_scale=0.2, particles=1, steps=1500) if large else SVI()}
 
     def conditionals(self, problem: Problem, context: Context) -> FactorChains | None:
-        if not set(self.priors or ()) <= set(SHARED):
-            return None
-        user, item, user_activity, item_activity, rank, _ = args = problem.to(context.device).args
-        sites = poutine.trace(problem.model).get_trace(user[:1], item[:1], user_activity, item_activity, rank).nodes
-        families = {name: sites[name]["fn"] for name in SHARED}
-        priors = {name: fn.base_dist if isinstance(fn, Independent) else fn for name, fn in families.items()}
-        if any(prior.event_shape for prior in priors.values()):
-            return None
-        return FactorChains(args, priors, context)
+        args = problem.to(context.device).args
+        priors, departed = check_form(self._model, args[4])
+        return None if departed else FactorChains(args, Mover(context.device)(priors), context)
 
     def update(self, fit: Fit, data: pd.DataFrame, context: Context) -> Fit:
-        if own := sorted(set(self.priors or ()) - set(SHARED)):
-            raise Unsupported(f"update cannot honour the prior on {', '.join(own)}. Fit all the ratings afresh.")
         began, rating = perf_counter(), self._ratings(data)
         users, user = self.known.users.joined(self._column(data, "user"))
         items, item = self.known.items.joined(self._column(data, "item"))
         pairs = (np.concatenate(parts) for parts in zip(self.known.pairs(), (user, item), strict=True))
         catalogue = Catalogue.of(users, items, *pairs)
         seed = [context.seed, len(catalogue.rated), len(rating)]  # so that each update has its own noise
-        posterior = fold_in(
-            fit.posterior, self.known, catalogue, (user, item), (rating - self.centre) / self.scale, seed
-        )
+        standard = (rating - self.centre) / self.scale
+        posterior = fold_in(self.traits(fit.posterior), self.known, catalogue, (user, item), standard, seed)
         bounds = min(self.bounds[0], float(rating.min())), max(self.bounds[1], float(rating.max()))
         scenario = replace(self, catalogue=catalogue, bounds=bounds)
         # The draws are the parent's, moved, so its faults remain. Its figures describe other draws.
@@ -228,6 +230,6 @@ class Recommender(Scenario):
 
     def _batches(self, posterior: Posterior, data: pd.DataFrame) -> Iterator[tuple[np.ndarray, Gaussians]]:
         """In order of user, so that a batch reads few users' draws."""
-        user, item = self._places(data)
+        (user, item), traits = self._places(data), self.traits(posterior)
         for rows in np.array_split(user.argsort(kind="stable"), 1 + len(data) // BATCH):
-            yield rows, traits_of(posterior).ratings(self.known, user[rows], item[rows])
+            yield rows, traits.ratings(user[rows], traits.item.at(item[rows], traits.normals[1]))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from pyrometer.models.recommender.traits import affinity
+from pyrometer.models.recommender.conjugate import affinity
 
 RANK = 2
 

@@ -1,62 +1,83 @@
 """A posterior's draws of the users' and items' traits, arranged for prediction."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
+import torch
+from torch.distributions import Gamma, Normal
 
-from pyrometer.inference.posterior import Posterior
+from pyrometer.inference.method import Context
+from pyrometer.inference.posterior import Posterior, Sites
 from pyrometer.models.gaussian import Gaussians
-from pyrometer.models.recommender.catalogue import Catalogue, Ids
-from pyrometer.models.recommender.model import STEADINESS
-from pyrometer.models.summaries import once
+from pyrometer.models.recommender.catalogue import Catalogue
+from pyrometer.models.recommender.conjugate import SIDES, affinity, check_form
+from pyrometer.models.restatement import bare, gaussians, laws_at
 
+LOCAL = ("user_traits", "item_traits", "steadiness")
 MOST_DRAWS = 400
 
 
 @dataclass(frozen=True)
 class Side:
-    """`traits` is (draw, id, trait). `mean`, `slope` and `scale` are the learned prior, as (draw, trait)."""
+    """`traits` is (draw, id, trait). `prior` is the model's distribution of a newcomer's."""
 
     traits: np.ndarray
-    mean: np.ndarray
-    slope: np.ndarray
-    scale: np.ndarray
+    prior: Any
 
-    def newcomers(self, ids: Ids, noise: np.ndarray) -> np.ndarray:
+    def newcomers(self, noise: np.ndarray) -> np.ndarray:
         """Traits from the learned prior, given standard normals as (draw, id, trait)."""
-        return ((self.mean + self.slope * ids.idle)[:, None] + self.scale[:, None] * noise).astype(self.traits.dtype)
+        if isinstance(normal := bare(self.prior), Normal):
+            return (normal.loc.numpy() + normal.scale.numpy() * noise).astype(self.traits.dtype)
+        return _drawn(self.prior, noise.shape[:2])
 
-    def at(self, ids: Ids, places: np.ndarray, noise: np.ndarray) -> np.ndarray:
+    def at(self, places: np.ndarray, noise: np.ndarray) -> np.ndarray:
         """The traits at `places`, where one past the end is a newcomer."""
-        known = places < len(ids)
+        known = places < self.traits.shape[1]
         picked = self.traits.take(places * known, axis=1)
         if not known.all():
-            picked[:, ~known] = self.newcomers(ids, noise[:, None])
+            picked[:, ~known] = self.newcomers(noise[:, None])
         return picked
 
 
-@dataclass(frozen=True)
 class Traits:
-    """`noise` is (draw, 1) and `steadiness` is (draw, user). Ratings here are standardised."""
+    """`shared` holds all but the `LOCAL` sites, as (draw, 1, ...). Ratings here are standardised."""
 
-    user: Side
-    item: Side
-    noise: np.ndarray
-    steadiness: np.ndarray
+    def __init__(self, posterior: Posterior, model: Callable[..., None], catalogue: Catalogue, rank: int) -> None:
+        def site(name: str) -> np.ndarray:
+            return np.ascontiguousarray(posterior.pooled(name, MOST_DRAWS), np.float32)
 
-    def ratings(self, catalogue: Catalogue, user: np.ndarray, item: np.ndarray) -> Gaussians:
-        spare_user, spare_item, spare_steadiness = self._spare
-        means = affinity(
-            self.user.at(catalogue.users, user, spare_user), self.item.at(catalogue.items, item, spare_item)
+        self.model, self.rank, self.steadiness = model, rank, site("steadiness")
+        first = torch.zeros(1, dtype=torch.long)
+        args = first, first, torch.tensor([catalogue.users.idle]), torch.tensor([catalogue.items.idle]), rank, first
+        self.shared = {name: site(name)[:, None] for name in laws_at({}, model, *args).keys() - {*LOCAL, "rating"}}
+        priors = laws_at({name: torch.from_numpy(each) for name, each in self.shared.items()}, model, *args)
+        self.user, self.item = (Side(site(f"{side}_traits"), priors[f"{side}_traits"]) for side in SIDES)
+        # The random numbers behind every newcomer: fixed, so that predictions repeat, and of mean zero.
+        random, draws, law = np.random.default_rng(0), len(self.steadiness), priors["steadiness"]
+        self.normals = random.standard_normal((2, draws, 1 + rank))
+        self.normals -= self.normals.mean(1, keepdims=True)
+        self.new_steadiness = (
+            random.gamma(law.concentration.numpy(), 1 / law.rate.numpy(), (draws, 1)).astype(np.float32)
+            if isinstance(law, Gamma)
+            else _drawn(law, (draws, 1))
         )
-        known = user < len(catalogue.users)
-        steadiness = np.where(known, self.steadiness.take(user * known, axis=1), spare_steadiness)
-        return Gaussians(means, self.noise / np.sqrt(steadiness))
 
-    def of_user(self, catalogue: Catalogue, user: int) -> np.ndarray:
-        """One user's traits, as (draw, trait)."""
-        return self.user.at(catalogue.users, np.array([user]), self._spare[0])[:, 0]
+    @cached_property
+    def departures(self) -> list[str]:
+        """The sites at which the model is not of the conjugate form."""
+        return check_form(self.model, self.rank)[1]
+
+    def ratings(self, user: np.ndarray, items: np.ndarray) -> Gaussians:
+        """By one user, or a user for each, of items with these traits (draw, item, trait)."""
+        users, known = self.user.at(user, self.normals[0]), user < self.steadiness.shape[1]
+        steadiness = np.where(known, self.steadiness.take(user * known, axis=1), self.new_steadiness)
+        if "rating" not in self.departures:
+            return Gaussians(affinity(users, items), self.shared["noise"] / np.sqrt(steadiness))
+        local = dict(zip(LOCAL, (users, items, steadiness), strict=True))
+        return gaussians(paired_laws(self.model, self.shared | local), "rating")
 
     @cached_property
     def average_items(self) -> np.ndarray:
@@ -75,29 +96,15 @@ class Traits:
         frames[:, 1:, 1:] = left @ right
         return frames
 
-    @cached_property
-    def _spare(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The random numbers behind every newcomer: fixed, so that predictions repeat, and of mean zero."""
-        random, (draws, size) = np.random.default_rng(0), self.user.mean.shape
-        normals = random.standard_normal((2, draws, size))
-        normals -= normals.mean(1, keepdims=True)
-        return normals[0], normals[1], random.gamma(STEADINESS, 1 / STEADINESS, (draws, 1)).astype(np.float32)
+
+def paired_laws(model: Callable[..., None], values: Sites) -> dict[str, Any]:
+    """The model's distributions where the nth item is rated by the nth user, or by the only one."""
+    (users, size), items = values["user_traits"].shape[-2:], values["item_traits"].shape[-2]
+    item, activity = torch.arange(items), (torch.full([count], torch.nan) for count in (users, items))
+    given = {name: torch.tensor(each) for name, each in values.items()}
+    return laws_at(given, model, item % users, item, *activity, size - 1)
 
 
-def affinity(user: np.ndarray, item: np.ndarray) -> np.ndarray:
-    """The mean rating, from traits along the last axis."""
-    return user[..., 0] + item[..., 0] + np.einsum("...k,...k->...", user[..., 1:], item[..., 1:])
-
-
-def traits_of(posterior: Posterior) -> Traits:
-    return once(posterior, "traits", lambda: _arranged(posterior))
-
-
-def _arranged(posterior: Posterior) -> Traits:
-    def site(name: str) -> np.ndarray:
-        return np.ascontiguousarray(posterior.pooled(name, MOST_DRAWS), np.float32)
-
-    user, item = (
-        Side(*(site(f"{side}_{part}") for part in ("traits", "mean", "slope", "scale"))) for side in ("user", "item")
-    )
-    return Traits(user, item, site("noise").reshape(-1, 1), site("steadiness"))
+def _drawn(law: Any, shape: tuple[int, ...]) -> np.ndarray:
+    with Context().isolated():
+        return law.expand(shape).sample().float().numpy()

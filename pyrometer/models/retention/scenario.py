@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyro.distributions as dist
 import torch
 from scipy.special import betainc, betaincc, betaln, logsumexp, xlog1py, xlogy
 
@@ -22,8 +23,10 @@ from pyrometer.inference.posterior import Posterior
 from pyrometer.inference.problem import Problem
 from pyrometer.inference.runner import run
 from pyrometer.inference.scenario import Baseline, Scenario
-from pyrometer.models.retention.model import cohorts, one_rate
+from pyrometer.models.restatement import Values, departures, refusal
+from pyrometer.models.retention import model
 from pyrometer.models.retention.simulate import simulate
+from pyrometer.models.summaries import once
 
 Rates = Callable[[np.ndarray], np.ndarray]  # from cohorts' totals, as (2, cohort), to their rates, as (cohort, draw)
 FEWEST_TO_SPLIT = 10  # rows
@@ -84,6 +87,7 @@ class Retention(Scenario):
             code = self.known.read(pd.DataFrame({self.known.name: [cohort]}))[0] if self.known else UNSEEN
             if code == UNSEEN:
                 raise unknown("cohort", cohort, self.known.levels if self.known else ())
+        self._require_conjugate(posterior)
         if cohort is None or not self._pooled:
             return float((posterior.pooled("rate") > threshold).mean())
         return float(betaincc(*_betas(posterior, self._totals(np.array([code]))), threshold).mean())
@@ -112,13 +116,29 @@ class Retention(Scenario):
     def _pooled(self) -> bool:
         return self.totals.shape[1] > 1
 
+    @property
+    def _model(self) -> Callable[..., None]:
+        return model.cohorts if self._pooled else model.one_rate
+
+    def _require_conjugate(self, posterior: Posterior) -> None:
+        """Cohorts' rates and their scores are Beta and binomial formulas, which hold under any priors."""
+        customers = torch.arange(1, 200, 20).double()
+
+        def restated(at: Values) -> dict[str, Any]:
+            if not self._pooled:
+                return {"retained": dist.Binomial(customers, at["rate"])}
+            return {"retained": dist.BetaBinomial(*_beta(at["rate"], at["concentration"], 0, 0), customers)}
+
+        if "retained" in once(posterior, "departures", lambda: departures(restated, self._model, customers)):
+            raise refusal("A cohort's rate, which is for binomial counts,", ["retained"])
+
     def _with(self, data: pd.DataFrame) -> Problem:
         known, codes = self.known.grow(data) if self.known else (None, self._codes(data))
         size = len(known.levels) if known else 1
         totals = np.stack([np.bincount(codes, each, size) for each in self._counts(data)])
         totals[:, : self.totals.shape[1]] += self.totals
         scenario = replace(self, known=known, totals=totals)
-        return Problem.of(scenario, data, cohorts if scenario._pooled else one_rate, *map(torch.tensor, totals))
+        return Problem.of(scenario, data, scenario._model, *map(torch.tensor, totals))
 
     def _codes(self, data: pd.DataFrame) -> np.ndarray:
         return self.known.read(data) if self.known else np.zeros(len(data), int)
@@ -151,6 +171,7 @@ class Retention(Scenario):
 
     def _rates(self, posterior: Posterior, totals: np.ndarray) -> np.ndarray:
         """Each cohort's draws start from one seed, so that they do not depend on what else is asked for."""
+        self._require_conjugate(posterior)
         if not self._pooled:
             return np.tile(posterior.pooled("rate", _DRAWS).astype(float), (totals.shape[1], 1))
         stayed, left = _betas(posterior, totals)
@@ -161,7 +182,10 @@ class Retention(Scenario):
 def _betas(posterior: Posterior, totals: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The parameters of the Beta that each cohort's rate has, as (cohort, draw)."""
     rate, concentration = (posterior.pooled(site, _DRAWS) for site in ("rate", "concentration"))
-    customers, retained = totals[..., None]
+    return _beta(rate, concentration, *totals[..., None])
+
+
+def _beta(rate: Any, concentration: Any, customers: Any, retained: Any) -> tuple[Any, Any]:
     return rate * concentration + retained, (1 - rate) * concentration + customers - retained
 
 

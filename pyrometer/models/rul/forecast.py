@@ -1,54 +1,12 @@
-"""From draws of the weights to each row's remaining life: an even mixture of Weibulls."""
+"""Each row's remaining life: an even mixture of Weibulls, one for each draw of the weights."""
 
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 from scipy.special import gammainc, gammaln
 from torch import Tensor
 
-from pyrometer.models.networks import Weights, run_network
-from pyrometer.models.rul.model import CensoredWeibull, WeibullLSTM
-
-_UNROLLED_UP_TO = 16  # rows
-_BISECTIONS = 18
-
-
-def weibulls(network: WeibullLSTM, weights: Weights, windows: Tensor) -> Tensor:
-    """Log scale and log shape as (draw, row, 2). The encoder's weights may be one draw, shared by all."""
-    if len(windows) > _UNROLLED_UP_TO and len(weights["lstm.bias_ih_l0"]) == len(weights["head.bias"]):
-        return run_network(network, weights, windows)
-    return encoded(weights, windows) @ weights["head.weight"].mT + weights["head.bias"][:, None]
-
-
-def encoded(weights: Weights, windows: Tensor) -> Tensor:
-    """The LSTM's last state as (draw, row, unit), unrolled over all draws at once.
-
-    For a few rows, this costs less than calling torch's kernel once for each draw.
-    """
-    bias = weights["lstm.bias_ih_l0"] + weights["lstm.bias_hh_l0"]
-    steps = windows.transpose(0, 1).flatten(0, 1).expand(len(bias), -1, -1)
-    inputs = torch.baddbmm(bias[:, None], steps, weights["lstm.weight_ih_l0"].mT)
-    recurrent = weights["lstm.weight_hh_l0"].mT
-    hidden = cell = windows.new_zeros(len(bias), len(windows), size := recurrent.shape[1])
-    for step in inputs.split(len(windows), 1):
-        gates = torch.baddbmm(step, hidden, recurrent)
-        enter, keep, _, leave = gates.sigmoid().chunk(4, -1)
-        cell = torch.addcmul(keep * cell, enter, gates[..., 2 * size : 3 * size].tanh())
-        hidden = leave * cell.tanh()
-    return hidden
-
-
-def minus_brier(network: WeibullLSTM, windows: Tensor, life: Tensor, failed: Tensor, weights: Weights) -> float:
-    """Minus the Brier score of the survival curves, wherever the outcome is known.
-
-    The log density would be ruled by the one most surprising unit, and would stop training far too early.
-    """
-    log_scale, log_shape = weibulls(network, weights, windows).unbind(-1)
-    times = torch.linspace(0.02, 0.98, 25)[:, None, None] * life.max()
-    alive = torch.exp(-(log_shape.exp() * (times.log() - log_scale)).exp()).mean(1)
-    lasted = life > times[:, 0]
-    return -float((alive - lasted.float()).square()[lasted | (failed > 0)].mean())
+_BISECTIONS = 18  # which leave 4e-6 of the range of the draws' quantiles
 
 
 @dataclass(frozen=True)
@@ -59,6 +17,12 @@ class Forecast:
     log_shape: np.ndarray
     shift: float
 
+    @classmethod
+    def of(cls, weibulls: Tensor, typical: float = 1, shift: float = 0) -> "Forecast":
+        """From log scale and log shape as (draw, row, 2), of lives in units of `typical`."""
+        log_scale, log_shape = weibulls.double().unbind(-1)
+        return cls(log_scale.numpy() + np.log(typical), log_shape.numpy(), shift)
+
     def _hazard(self, log_time: np.ndarray | float) -> np.ndarray:
         return np.exp(np.minimum(np.exp(self.log_shape) * (log_time - self.log_scale), 700))
 
@@ -67,8 +31,10 @@ class Forecast:
         return np.exp(-self._hazard(np.log(life + self.shift))).mean(0)
 
     def log_density(self, life: np.ndarray, failed: np.ndarray) -> np.ndarray:
-        law = CensoredWeibull(*map(torch.from_numpy, (self.log_scale, self.log_shape, failed)))
-        return law.log_prob(torch.from_numpy(life + self.shift)).numpy()
+        """At each draw: log h(t) - H(t) where the unit failed, and -H(t) where not, for H = (t / scale)^shape."""
+        log_time = np.log(life + self.shift)
+        log_hazard = self.log_shape - log_time + np.exp(self.log_shape) * (log_time - self.log_scale)
+        return failed * log_hazard - self._hazard(log_time)
 
     def quantiles(self, shares: np.ndarray) -> np.ndarray:
         """(share, row), by bisection between the least and the greatest of the draws' own quantiles."""

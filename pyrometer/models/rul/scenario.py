@@ -1,7 +1,6 @@
 """The `rul` scenario."""
 
 import os
-from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -11,7 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 import pandas as pd
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from pyrometer.data.cmapss import LIFE, is_cmapss, read_cmapss
 from pyrometer.data.columns import column, has_column, loose, names
@@ -28,13 +27,14 @@ from pyrometer.inference.scenario import Baseline, Scenario
 from pyrometer.inference.svi import SVI
 from pyrometer.models.ensemble import Fold, ensembles, held_out
 from pyrometer.models.gaussian import COLUMNS
-from pyrometer.models.networks import Weights, architecture, weight_draws
+from pyrometer.models.networks import architecture, weight_draws
 from pyrometer.models.rul import baseline, model, simulate
 from pyrometer.models.rul.encoding import Encoding
 from pyrometer.models.rul.fleet import Fleet
-from pyrometer.models.rul.forecast import Forecast, encoded, minus_brier, weibulls
+from pyrometer.models.rul.forecast import Forecast
 from pyrometer.models.rul.lives import Lives
 from pyrometer.models.rul.sensors import Sensors
+from pyrometer.models.rul.weibulls import Weibulls, last_layer, minus_brier
 from pyrometer.models.rul.windows import FACTS, Windows
 from pyrometer.models.summaries import once
 
@@ -146,8 +146,7 @@ class RemainingLife(Scenario):
         encoder = {name: each.mean(0, keepdim=True) for name, each in sites.items() if not name.startswith("head.")}
         windows, life, failed = self._examples(data)
         rows = np.arange(0, len(life), self.learned.clock.block if len(life) > 1000 else 1)
-        features = torch.cat([encoded(encoder, windows.of(part))[0] for part in _chunks(rows)])
-        head = nn.Sequential(OrderedDict(head=self.network().head))
+        head, features = last_layer(self.network(), encoder, windows.of(rows))
         arguments = features.double(), torch.arange(len(rows)), life[rows].double(), failed[rows].double()
         return Problem.of(replace(self, encoder=encoder), data, model.weibull_lstm, head, *arguments, prior_sd=1.0)
 
@@ -172,11 +171,9 @@ class RemainingLife(Scenario):
         """The uncapped life at each of the table's `rows`, which are positions; by default, at all."""
         fleet, encoding = self.fleet(data), self.learned
         windows, places = encoding.windows(data, fleet), fleet.unsorted(np.arange(len(fleet)))
-        weights = once(posterior, "weights", lambda: self._weights(posterior))
-        network = architecture(model.WeibullLSTM, windows.readings.shape[1])
-        parts = _chunks(places if rows is None else places[rows])
-        laws = torch.cat([weibulls(network, weights, windows.of(part)) for part in parts], 1).double().numpy()
-        return Forecast(laws[..., 0] + np.log(encoding.typical), laws[..., 1], encoding.shift)
+        weibulls = once(posterior, "weibulls", lambda: self._weibulls(posterior))
+        parts = [weibulls(windows.of(part)) for part in _chunks(places if rows is None else places[rows])]
+        return Forecast.of(torch.cat(parts, 1), encoding.typical, encoding.shift)
 
     def predict(self, posterior: Posterior, data: pd.DataFrame, level: float) -> pd.DataFrame:
         return pd.DataFrame(self.forecast(posterior, data).summary(level, self._cap), data.index, COLUMNS)
@@ -277,8 +274,9 @@ class RemainingLife(Scenario):
         life, failed = (torch.tensor(each[rows], dtype=torch.float32) for each in (scaled, lives.failed))
         return Examples(windows._replace(history=windows.history[rows]), life, failed)
 
-    def _weights(self, posterior: Posterior) -> Weights:
-        return weight_draws(posterior, _HEAD_DRAWS if self.encoder else _DRAWS) | dict(self.encoder or {})
+    def _weibulls(self, posterior: Posterior) -> Weibulls:
+        network = architecture(model.WeibullLSTM, len(self.learned.names) + FACTS)
+        return Weibulls(network, weight_draws(posterior, _HEAD_DRAWS if self.encoder else _DRAWS), self.encoder or {})
 
 
 def _chunks(rows: np.ndarray) -> list[np.ndarray]:

@@ -1,4 +1,4 @@
-"""An image's foreground, and the doubt about it."""
+"""An image's foreground, and how uncertain it is."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -11,8 +11,9 @@ from torch import Tensor
 
 from pyrometer.data.files import atomic
 from pyrometer.data.images import Picture
-from pyrometer.models.networks import Weights, run_network
-from pyrometer.models.segmentation.model import MULTIPLE, UNet
+from pyrometer.models.networks import Weights
+from pyrometer.models.restatement import laws_at
+from pyrometer.models.segmentation import model
 
 _PIECE, _MARGIN = 512, 32  # a large image goes through in pieces, with more margin than the network can see
 
@@ -33,8 +34,8 @@ class Maps(NamedTuple):
     @classmethod
     def of(cls, picture: Picture, chances: Tensor) -> "Maps":
         mean = chances.mean(0, dtype=torch.float64)
-        doubt, noise = _bits(mean), sum(_bits(each.double()) for each in chances) / len(chances)
-        layers = (each.float().numpy() for each in (mean, doubt, (doubt - noise).clamp(min=0)))
+        entropy, noise = _bits(mean), sum(_bits(each.double()) for each in chances) / len(chances)
+        layers = (each.float().numpy() for each in (mean, entropy, (entropy - noise).clamp(min=0)))
         return cls(picture.pixels.mean(-1), *layers, picture.mask)  # type: ignore[call-arg]
 
     def write(self, folder: Path, stem: str) -> list[Path]:
@@ -49,15 +50,21 @@ class Maps(NamedTuple):
         return paths
 
 
-def chances(network: UNet, weights: Weights, image: Tensor) -> Tensor:
+def foreground(network: model.UNet, weights: Weights, images: Tensor) -> Tensor:
+    """The mean of the model's mask, as (draw, image, y, x)."""
+    everywhere = torch.ones_like(images[:, 0], dtype=torch.bool)
+    return laws_at(weights, model.u_net, network, images, everywhere, everywhere)["mask"].mean
+
+
+def chances(network: model.UNet, weights: Weights, image: Tensor) -> Tensor:
     """The probability of foreground, as (draw, y, x)."""
     height, width = image.shape[1:]
-    padded = F.pad(image[None], [0, -width % MULTIPLE, 0, -height % MULTIPLE], "replicate")
+    padded = F.pad(image[None], [0, -width % model.MULTIPLE, 0, -height % model.MULTIPLE], "replicate")
 
     def piece(top: int, left: int) -> Tensor:
         y, x = min(top, _MARGIN), min(left, _MARGIN)
         seen = padded[..., top - y : top + _PIECE + _MARGIN, left - x : left + _PIECE + _MARGIN]
-        return run_network(network, weights, seen)[:, 0, y : y + _PIECE, x : x + _PIECE].sigmoid()
+        return foreground(network, weights, seen)[:, 0, y : y + _PIECE, x : x + _PIECE]
 
     rows = [torch.cat([piece(top, left) for left in range(0, width, _PIECE)], 2) for top in range(0, height, _PIECE)]
     return torch.cat(rows, 1)[:, :height, :width]

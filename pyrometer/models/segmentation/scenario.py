@@ -26,9 +26,9 @@ from pyrometer.inference.scenario import Baseline, Scenario
 from pyrometer.inference.svi import SVI
 from pyrometer.models.ensemble import Fold, ensembles, held_out
 from pyrometer.models.gaussian import COLUMNS
-from pyrometer.models.networks import Weights, architecture, run_network, weight_draws
+from pyrometer.models.networks import Weights, architecture, weight_draws
 from pyrometer.models.segmentation import model, pixels, simulate
-from pyrometer.models.segmentation.maps import Maps, chances, iou
+from pyrometer.models.segmentation.maps import Maps, chances, foreground, iou
 from pyrometer.models.summaries import once
 
 Pictures = list[Picture]
@@ -178,5 +178,5 @@ def _parted(data: Pictures, held: np.ndarray) -> tuple[Pictures, Pictures]:
 
 
 def _log_density(network: model.UNet, tiles: Tensor, masks: Tensor, inside: Tensor, weights: Weights) -> float:
-    probability = run_network(network, weights, tiles).double().sigmoid().mean(0)
+    probability = foreground(network, weights, tiles).double().mean(0)
     return -scores.log_loss(masks[inside].numpy(), probability[inside].numpy())

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -19,9 +20,11 @@ from pyrometer.errors import InputError
 from pyrometer.inference.posterior import Draws, Posterior, Sites
 from pyrometer.inference.problem import Problem
 from pyrometer.inference.scenario import Baseline, Scenario
+from pyrometer.models.restatement import Values, departures, refusal
+from pyrometer.models.segments import model
 from pyrometer.models.segments.labels import relabelled
-from pyrometer.models.segments.model import mixture
 from pyrometer.models.segments.simulate import simulate
+from pyrometer.models.summaries import once
 
 MOST_LEVELS = 50
 _FINEST_GRAIN = 0.02  # in sds
@@ -72,12 +75,16 @@ class Segments(Scenario):
         rows = encoder.encode(data)
         steps = [np.diff(np.unique(values[~np.isnan(values)])).min() for values in rows.numbers.T]
         grain = np.maximum(np.array(steps) / np.sqrt(12), _FINEST_GRAIN)
+        learned = replace(self, encoder=encoder, grain=grain)
+        return Problem.of(learned, data, model.mixture, *learned._arguments(rows))
+
+    def _arguments(self, rows: Encoded) -> tuple[Any, ...]:
         answers = {
             category.name: (torch.tensor(codes), len(category.levels))
-            for category, codes in zip(encoder.categories, rows.codes.T, strict=True)
+            for category, codes in zip(self.encoder.categories, rows.codes.T, strict=True)
         }
-        tensors = (torch.tensor(each) for each in (np.nan_to_num(rows.numbers), ~np.isnan(rows.numbers), grain))
-        return Problem.of(replace(self, encoder=encoder, grain=grain), data, mixture, *tensors, answers, self.segments)
+        tensors = map(torch.tensor, (np.nan_to_num(rows.numbers), ~np.isnan(rows.numbers), self.grain))
+        return *tensors, answers, self.segments
 
     def aligned(self, posterior: Posterior) -> Posterior:
         draws = posterior.draws()
@@ -137,17 +144,32 @@ class Segments(Scenario):
 
     def _log_joints(self, posterior: Posterior, data: pd.DataFrame) -> Iterator[np.ndarray]:
         draws, rows = self._draws(posterior), self.encoder.encode(data)
+        if departed := once(posterior, "departures", self._departures):
+            raise refusal("Prediction, which is for Gaussian and categorical columns,", departed)
         step = _CHUNK // draws["means"].size + 1
-        return (self._log_joint(draws, rows[start : start + step]) for start in range(0, len(rows), step))
+        return (reduce(np.add, self._terms(draws, rows[at : at + step]).values()) for at in range(0, len(rows), step))
 
-    def _log_joint(self, draws: Sites, rows: Encoded) -> np.ndarray:
-        """(draw, row, segment): log p(row, segment), leaving out empty cells and unseen levels."""
+    def _terms(self, draws: Sites, rows: Encoded) -> Sites:
+        """Each site's term of log p(row, segment) as (draw, row, segment), without empty cells and unseen levels."""
         variance = (draws["spreads"] ** 2 + self.grain**2)[:, None]
         distance = np.square(rows.numbers[:, None] - draws["means"][:, None]) / variance
-        joint = np.log(draws["shares"])[:, None] - np.nansum(distance + np.log(2 * np.pi * variance), 3) / 2
+        terms = {"numbers": -np.nansum(distance + np.log(2 * np.pi * variance), 3) / 2}
+        terms["segment"] = np.broadcast_to(np.log(draws["shares"])[:, None], terms["numbers"].shape)
         for category, codes in zip(self.encoder.categories, rows.codes.T, strict=True):
-            joint += np.log(draws[f"{category.name}.tastes"][:, :, codes]).swapaxes(1, 2) * (codes != UNSEEN)[:, None]
-        return joint
+            tastes = draws[f"{category.name}.tastes"][:, :, codes].swapaxes(1, 2)
+            terms[f"{category.name}.answer"] = np.log(tastes) * (codes != UNSEEN)[:, None]
+        return terms
+
+    def _departures(self) -> list[str]:
+        """The customers' sites at which `_terms` is not the model's density."""
+        numbers = np.random.default_rng(0).standard_normal((8, len(self.grain)))
+        rows = Encoded(numbers, np.zeros((8, len(self.encoder.categories)), int))
+
+        def restated(at: Values) -> Values:
+            terms = self._terms({site: at[site][None].numpy() for site in self._sites()}, rows)
+            return {site: torch.tensor(term[0, range(8), at["segment"].numpy()]) for site, term in terms.items()}
+
+        return sorted({*departures(restated, model.mixture, *self._arguments(rows))} - {*self._sites()})
 
 
 def _two_valued(values: np.ndarray) -> bool:

@@ -25,6 +25,7 @@ from pyrometer.inference.scenario import Baseline, Scenario
 from pyrometer.inference.sgld import SGLD
 from pyrometer.inference.svi import SVI
 from pyrometer.models.gaussian import COLUMNS, Gaussians, point_scores
+from pyrometer.models.restatement import gaussians, laws_at
 from pyrometer.models.tomography import model, simulate
 from pyrometer.models.tomography.projector import back_project, centred, project, projector
 from pyrometer.models.tomography.spectrum import Spectrum
@@ -189,9 +190,13 @@ class Tomography(Scenario):
     def _predictive(self, posterior: Posterior, data: TiltSeries) -> list[Gaussians]:
         """One for each tilt."""
         assert self.spectrum
-        rays, volumes = self._rays(data), torch.tensor(posterior.pooled("volume", _DRAWS))
-        images = torch.stack([project(rays, volume.double()) for volume in volumes], 1).flatten(2).numpy()
-        return [Gaussians(each, np.full((1, 1), self.spectrum.noise)) for each in images]
+        args = None, self._rays(data), torch.from_numpy(data.images), self.spectrum.noise
+        volumes = torch.tensor(posterior.pooled("volume", _DRAWS))
+        laws = [gaussians(laws_at({"volume": each.double()}, model.tomogram, *args), "images") for each in volumes]
+        return [
+            Gaussians(*map(np.stack, zip(*((law.means[n].ravel(), law.noise[n].ravel()) for law in laws), strict=True)))
+            for n in range(len(data))
+        ]
 
 
 def region_means(volumes: np.ndarray) -> np.ndarray:

@@ -13,7 +13,7 @@ from scipy.optimize import minimize
 from torch import Tensor
 
 from pyrometer.diagnostics.findings import Diagnostics, check
-from pyrometer.errors import InputError, Unsupported
+from pyrometer.errors import InputError
 from pyrometer.guides.space import Placed
 from pyrometer.inference.exact import Exact
 from pyrometer.inference.method import Context, Method, Outcome
@@ -23,9 +23,11 @@ from pyrometer.inference.sampler import FEWEST_EFFECTIVE
 from pyrometer.inference.sgld import SGLD
 from pyrometer.inference.svi import SVI
 from pyrometer.inference.target import space_of
+from pyrometer.models.restatement import Values, departures, refusal
 from pyrometer.models.tomography import model
 from pyrometer.models.tomography.cosines import from_waves, to_waves
 from pyrometer.models.tomography.linear import GaussianPosterior
+from pyrometer.models.tomography.projector import project
 
 _PROBES = 12
 _LONG = 16  # waves along z and x
@@ -76,10 +78,8 @@ class Started:
         method, shape = self.method, self.guess.shape
         if getattr(method, "batch_size", None) is not None:
             raise InputError("tomography uses all the tilts at each step: leave batch_size out.")
-        if isinstance(method, Exact) and not isinstance(problem.args[0], model.Smooth):
-            raise Unsupported("exact needs the Gaussian prior. With this one, use sgld.")
-        if isinstance(method, Exact) and problem.scenario and problem.scenario.priors:
-            raise Unsupported("exact cannot honour priors=. Leave it out, or use sgld.")
+        if isinstance(method, Exact) and (departed := _not_gaussian(problem)):
+            raise refusal("exact, which needs the Gaussian prior and noise,", departed, "Use sgld.")
         gradient_of = _differentiated(problem, context)
         rough = _measured(gradient_of, self.guess.new_zeros(shape.numel()), Waves(self.guess))
         mode, settled = _mode(gradient_of, rough)
@@ -156,6 +156,17 @@ def _mode(gradient_of: Gradient, waves: Waves) -> tuple[Tensor, bool]:
     options = {"maxiter": _ITERATIONS, "maxcor": 6, "gtol": 0.02, "ftol": 0}
     found = minimize(descent, start, jac=True, method="L-BFGS-B", options=options)
     return waves.forward(torch.from_numpy(found.x)), bool(np.square(found.jac).mean() < 0.1**2)
+
+
+def _not_gaussian(problem: Problem) -> list[str]:
+    """The sites at which the model is not the one that `GaussianPosterior` solves."""
+    prior, rays, _, noise = problem.args
+
+    def restated(at: Values) -> dict[str, object]:
+        images = torch.distributions.Normal(project(rays, at["volume"]), noise)
+        return {"prior": -(to_waves(at["volume"]) / prior.sd).square() / 2, "images": images}
+
+    return departures(restated, problem) if isinstance(prior, model.Smooth) else ["volume"]
 
 
 def _exact(problem: Problem, mode: Tensor, most: int, context: Context) -> Outcome:
