@@ -69,7 +69,7 @@ def fit(
     progress: whether to show bars; by default, on a terminal or in a notebook.
     """
     chosen, context = _method(method), _context(seed, device, engine, progress)
-    return run(_problem(problem), chosen, context)
+    return run(_under(_problem(problem), context), chosen, context)
 
 
 def compare(
@@ -98,6 +98,7 @@ def compare(
     chosen = _labelled((whole.scenario or Scenario).compared if methods is None else methods)
     with context.isolated():
         training, held = comparison.hold_out(whole, test, seed)
+    training = _under(training, context)
     contexts = {"": context} if seeds is None else {f" (seed {s})": replace(context, seed=_seed(s)) for s in seeds}
     jobs = {
         label + suffix: comparison.Job(training, method, each, held)
@@ -127,6 +128,11 @@ def _problem(problem: Problem | str) -> Problem:
             "Wrap a Pyro model as Problem(model, *arguments)."
         )
     return problem
+
+
+def _under(problem: Problem, context: Context) -> Problem:
+    with context.isolated():
+        return problem.scenario.under(problem, context) if problem.scenario else problem
 
 
 def _method(method: Method | str) -> Method:

@@ -161,7 +161,8 @@ class Tails:
 
         def parts() -> Parts:
             whole, rest = bottom.parts()
-            left = torch.where((whole - top).abs() < (rest - top).abs(), (whole - top) + rest, (rest - top) + whole)
+            beyond = torch.where(rest == top, 0, rest - top)  # or two huge gradients would cancel
+            left = torch.where((whole - top).abs() < beyond.abs(), (whole - top) + rest, beyond + whole)
             return _switched((result - 1).abs() < 0.5, 1, -left / bottom.tensor, result)
 
         return self.keep(result, parts)

@@ -170,13 +170,13 @@ def compared(kind: type[C], jobs: Mapping[str, Job], mapper: Callable[[Sequence[
         verdict = "baseline: a point estimate, with no posterior"
         rows[baseline.name] = {"seconds": baseline_seconds, **baseline.scores, "ok": False, "verdict": verdict}
     table = pd.DataFrame(list(rows.values()), pd.Index(list(rows), name="method"))
-    table = table.reindex(columns=[*FIGURES, *score_columns(table), "ok", "verdict"])
+    table = table.reindex(columns=[*FIGURES, *score_columns(table), "ran", "ok", "verdict"])
     return kind(table, fits, problem, test, reference, agreements, tuple(n for n in trials if trials[n].is_stopped))
 
 
 def score_columns(table: pd.DataFrame) -> list[str]:
     """The scenario's own columns of a comparison's table, the headline one first."""
-    return [column for column in table if column not in (*FIGURES, "ok", "verdict")]
+    return [column for column in table if column not in ("ran", *FIGURES, "ok", "verdict")]
 
 
 def _on_equal_terms(fits: dict[str, Fit], problem: Problem, context: Context) -> dict[str, Fit]:
@@ -231,4 +231,6 @@ def _row(fit: Fit, scores: pd.Series | None, table: pd.DataFrame | None, is_refe
         row |= {"mean_error": 0.0, "distance": 0.0, "sd_ratio_min": 1.0, "sd_ratio_max": 1.0}
     passed = "ok: the reference" if is_reference else "ok: agrees with the reference" if table is not None else "ok"
     verdict = passed if fit.diagnostics.ok else "do not trust: " + " ".join(fit.diagnostics.problems)
-    return row | ({} if scores is None else dict(scores)) | {"ok": fit.diagnostics.ok, "verdict": verdict}
+    return (
+        row | ({} if scores is None else dict(scores)) | {"ran": fit.ran, "ok": fit.diagnostics.ok, "verdict": verdict}
+    )

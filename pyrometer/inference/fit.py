@@ -62,6 +62,11 @@ class Fit:
         return self.posterior.draws()
 
     @property
+    def ran(self) -> str:
+        """What the method was, in words: a scenario may configure it, and `auto` chooses one."""
+        return getattr(self.method, "description", self.method.name)
+
+    @property
     def sizes(self) -> pd.Series:
         """How many scalars each site has."""
         return pd.Series({name: values[0, 0].size for name, values in self.draws.items()}, dtype=int)
@@ -188,7 +193,7 @@ class Fit:
     def _title(self) -> str:
         subject = self.scenario.name if self.scenario else self.problem.name if self.problem else "a model"
         tier = self.tier + (f", as {self.reason}" if self.reason else "")
-        return f"Fit of {subject} by {self.method.name} in {self.seconds:.1f} s ({tier})"
+        return f"Fit of {subject} by {self.ran} in {self.seconds:.1f} s ({tier})"
 
     def __repr__(self) -> str:
         return f"{self._title}: {self.diagnostics}"

@@ -28,7 +28,7 @@ class OwnMethod:
 
 def save_fit(fit: Any, path: PathLike) -> None:
     tree = {name: getattr(fit, name) for name in _KEPT}
-    if not is_stored(fit.method) or callable(getattr(fit.method, "guide", None)):
+    if not is_stored(fit.method) or callable(getattr(getattr(fit.method, "method", fit.method), "guide", None)):
         tree["method"] = OwnMethod(fit.method.name)
     tree |= {"posterior": fit.posterior.storable(), "seed": fit.context.seed, "engine": fit.context.engine}
     tree |= {"roster": fit.memory.roster, "absorbing": fit.context.absorbing}

@@ -1,23 +1,18 @@
 """The seam between inference and a named scenario: tables in, predictions out."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+from typing import Any, ClassVar, Protocol
 
 import pandas as pd
 
 from pyrometer.data.tables import read_table
 from pyrometer.diagnostics.findings import Diagnostics
 from pyrometer.errors import Unsupported
+from pyrometer.inference.method import Context, Method
 from pyrometer.inference.posterior import Posterior, Sites
-
-if TYPE_CHECKING:
-    from pyrometer.inference.fit import Fit
-    from pyrometer.inference.method import Context, Method
-    from pyrometer.inference.problem import Problem
+from pyrometer.inference.problem import Problem
 
 
 @dataclass(frozen=True)
@@ -51,6 +46,10 @@ class Scenario(Protocol):
 
     def encode(self, data: Any) -> Problem:
         """Learn the encoding from `data` alone. The problem carries the scenario that has learned it."""
+
+    def under(self, problem: Problem, context: Context) -> Problem:
+        """`problem`, made again if it holds something that was trained under another seed or on another device."""
+        return problem
 
     def split(self, data: Any, share: float, seed: int) -> tuple[Any, Any] | None:
         """Training and test data, respecting time order and units. None if nothing can be held out."""
@@ -124,8 +123,8 @@ class Scenario(Protocol):
         """The model's own full conditionals, for `Gibbs`. None: it finds what it can in the model."""
         return None
 
-    def update(self, fit: Fit, data: Any, context: Context) -> Fit:
-        """A new fit that has also seen `data`, with `fit` as its prior. `fit` is left as it was."""
+    def update(self, fit: Any, data: Any, context: Context) -> Any:
+        """A new `Fit` that has also seen `data`, with `fit` as its prior. `fit` is left as it was."""
         raise Unsupported(f"{self.name} cannot be updated: fit it again on all the rows.")
 
 

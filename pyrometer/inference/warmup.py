@@ -56,7 +56,9 @@ class Warmup:
         )
         most = _MOST_ITERATIONS * self.kernel.iterations_a_step if iterations is None else iterations - last
         if len(self.target.hierarchical) and not self.informed:
-            self.state = self.target.recentred(self.state, torch.full_like(self.state.loc[0], 0.5))
+            self.state = self.target.recentred(
+                self.state, _whole_in_raw_units(torch.full_like(self.state.loc[0], 0.5), self.state.log_scale)
+            )
         with self.target.context.bar("warm-up", iterations) as self.bar:
             for number, length in enumerate(self._windows()):
                 length = min(length, most - self.iterations)
@@ -144,6 +146,7 @@ class Warmup:
         gradients = torch.cat([(state.gradient[:, elements] * (old * state.log_scale).exp())[good] for state in states])
         best = 1 - 1 / gradients.square().mean(0).clamp(min=1)
         weights = torch.where(best < 0.45, 0, torch.where(best > 0.9, 1, best))
+        weights = _whole_in_raw_units(weights, self.state.log_scale[good])
         for span in self.target.space.spans.values():
             site = (elements >= span.start) & (elements < span.stop)
             if site.any() and best[site].median() < 0.35:  # a lone high estimate in such a site is mostly noise
@@ -170,3 +173,8 @@ class Warmup:
         if tried:
             self.step_size = torch.stack(tried[len(tried) // 2 :]).mean().exp().expand(len(self.step_size))
         self.iterations += len(tried)
+
+
+def _whole_in_raw_units(weights: Tensor, log_scales: Tensor) -> Tensor:
+    """A part-centred coordinate mixes c loc with scale^c, which are in proportion only where the scale is near 1."""
+    return torch.where(log_scales.mean(0).abs() > 5, (weights >= 0.5).to(weights), weights)

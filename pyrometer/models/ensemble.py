@@ -87,8 +87,7 @@ class Ensemble:
             if "interrupted" in outcomes[-1].diagnostics.codes:
                 break
         chains, last = [outcome.posterior.draws() for outcome in outcomes], outcomes[-1]
-        # `mini_batch` draws new rows at each step, which a member's checks take for one fixed batch.
-        problems = dict.fromkeys(each for one in outcomes for each in one.diagnostics.without("one_batch").problems)
+        problems = dict.fromkeys(each for one in outcomes for each in one.diagnostics.problems)
         note = f"This is an {self.description}: each member trains without a fold of the data, and stops on it."
         found = replace(last.diagnostics, problems=tuple(problems)) + Diagnostics(notes=(note,))
         # A member's own checks see one fold and the output's bias, which says nothing of the mixture of them all.

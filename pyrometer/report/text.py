@@ -20,6 +20,9 @@ def figures(comparison: Comparison) -> pd.DataFrame:
         ["" if pd.isna(low) else f"{low:.2f}-{high:.2f}" for low, high in ranges], table.index
     )
     shown |= {name: table[name].map(lambda x: _number(x, ".0f" if abs(x) >= 1000 else "#.3g")) for name in scores}
+    shown["ran"] = pd.Series(
+        ["" if pd.isna(ran) or name.startswith(ran) else ran for name, ran in table.ran.items()], table.index
+    )
     texts = pd.DataFrame(shown).rename_axis(None)
     return texts.loc[:, (texts != "").any()]
 

@@ -94,6 +94,35 @@ def far_classes():
     sample("mu", dist.Normal(200 * sample("z", dist.Bernoulli(0.5)), 1.0))
 
 
+def delays():
+    sample("y", dist.Exponential(1.0), obs=Y - sample("mu", dist.ImproperUniform(dist.constraints.real, (), ())))
+
+
+def serial_numbers():
+    sample("y", dist.Uniform(0.0, sample("mu", dist.Pareto(1.0, 6.0))), obs=Y / 2)
+
+
+def spike_and_slab():
+    sample(
+        "y", dist.Normal(sample("b", dist.Normal(0.0, 0.001 + 2 * sample("mu", dist.Bernoulli(0.5)))), 1.0), obs=Y[1]
+    )
+
+
+def neighbours():
+    """Each row reads the next one's class, so only the first class explains the 3."""
+    level = sample("level", dist.Normal(0.0, 0.01))
+    with pyro.plate("rows", 3):
+        z = sample("z", dist.Bernoulli(0.02))
+        sample("y", dist.Normal(level + 3 * z.roll(1, -1), 1.0), obs=torch.tensor([0.0, 3, 0]))
+    pyro.deterministic("mu", z[..., 0], event_dim=0)
+
+
+def selects_columns():
+    with pyro.plate("columns", 2):
+        weights = sample("z", dist.Bernoulli(0.5)) * sample("b", dist.Normal(0.0, 1.0))
+    sample("y", dist.Normal(torch.zeros(1, 2) @ weights + sample("mu", dist.Normal(0.0, 1.0)), 1.0), obs=Y[1:2])
+
+
 def chance(p):
     return p, (p * (1 - p)) ** 0.5
 
@@ -114,6 +143,11 @@ def chance(p):
         (class_bounds_the_data, "gibbs", chance(0.8)),
         (class_bounds_a_latent, "auto", (0.75, 0.52)),
         (reduces_over_classes, "auto", (-0.2, 0.723)),
+        (delays, "auto", (0.75, 0.25)),
+        (serial_numbers, "auto", (10 / 3, (90 / 648) ** 0.5)),
+        (spike_and_slab, "auto", chance(0.689)),
+        (neighbours, "auto", chance(0.648)),
+        (selects_columns, "gibbs", (1, 0.5**0.5)),
         (far_components, "auto", (100, 100)),
         (far_classes, "auto", (100, 100)),
     ],
@@ -172,7 +206,7 @@ def test_nuts_refuses_it_and_says_why(problem, message):
 def test_a_guide_fits_a_model_that_draws_its_own_batch():
     fit = pmr.fit(pmr.Problem(own_batch), pmr.SVI("normal", steps=300))
     assert fit.draws["mu"].mean() == pytest.approx(2.4, abs=0.25)
-    assert not fit.diagnostics.ok
+    assert fit.diagnostics.codes == {"unchecked"}
 
 
 def test_sparse_shares_reach_below_float32s_rounding():

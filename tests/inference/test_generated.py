@@ -243,3 +243,12 @@ def test_a_fit_is_stopped_at_its_limit():
 def test_ok_means_right_and_no_raw_exception_escapes(seed, method):
     record, _ = trial(generated(seed), method, seed, limit=20.0)
     assert record["outcome"] not in (WRONG_AND_OK, RAW_EXCEPTION), f"{gist(record)}\n{record['description']}"
+
+
+@pytest.mark.parametrize(("seed", "method"), [(205, "nuts"), (496, "nuts"), (496, "full_rank"), (567, "full_rank")])
+def test_a_shoulder_a_second_mode_and_a_narrow_bulk_do_not_pass(seed, method):
+    assert trial(generated(seed), method, seed, 60)[0]["outcome"] in (
+        "right and ok",
+        "right and not ok",
+        "wrong and not ok",
+    )

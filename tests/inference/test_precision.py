@@ -58,8 +58,8 @@ def survived():
     factor("survival", torch.log1p(-dist.Exponential(sample("mu", dist.Gamma(50.0, 1.0))).cdf(torch.tensor(100.0))))
 
 
-def saturated():
-    sample("y", dist.Bernoulli(sample("mu", dist.Normal(45.0, 1.0)).sigmoid()), obs=ZERO)
+def written_out(link):
+    return lambda: sample("y", dist.Bernoulli(link(sample("mu", dist.Normal(45.0, 1.0)))), obs=ZERO)
 
 
 def zero_log_zero():
@@ -95,7 +95,11 @@ BEYOND_20 = on_grid(stats.norm.logpdf(GRID) + stats.norm.logsf(20, GRID))
         (probit, BEYOND_20),
         (truncated, on_grid(-(GRID**2) / 200 + 60 * (stats.norm.logpdf(0.14, GRID) - stats.norm.logsf(0, GRID)))),
         (survived, (50 / 101, 50**0.5 / 101)),
-        (saturated, (44, 1)),
+        (written_out(torch.sigmoid), (44, 1)),
+        (written_out(lambda x: 1 / (1 + (-x).exp())), (44, 1)),
+        (written_out(lambda x: x.exp() / (1 + x.exp())), (44, 1)),
+        (written_out(lambda x: torch.where(x > 0, x.sigmoid(), 0.5)), (44, 1)),
+        (written_out(lambda x: torch.stack([x, 0 * x]).softmax(0)[0]), (44, 1)),
         (zero_log_zero, (0.75, (3 / 80) ** 0.5)),
         (no_exposure, (1, 0.5)),
         (unused_branch, (0, 1)),
@@ -128,6 +132,11 @@ def test_a_probability_that_rounds_to_one_out_of_sight_is_not_ok():
     [cause, *_] = pmr.fit(pmr.Problem(model)).diagnostics.problems
     assert cause.code == "density_undefined"
     assert "'beyond'" in cause
+
+
+def test_a_probability_whose_tail_cannot_be_followed_is_not_ok():
+    fit = pmr.fit(pmr.Problem(written_out(lambda x: x.sigmoid().square().sqrt())))
+    assert any(each.code == "precision" and "'y'" in each for each in fit.diagnostics.problems)
 
 
 def test_heights_that_rounding_makes_up_do_not_draw_the_search():

@@ -32,14 +32,17 @@ def test_the_model_to_copy_is_the_one_fitted(fit):
     assert re.findall(r"pyrometer\S*", Path(getfile(weibull_lstm)).read_text()) == ["pyrometer.models.networks"]
 
 
-def test_the_encoder_follows_the_problems_seed_and_its_device(monkeypatch, gpu):
+def test_the_encoder_follows_the_fits_seed_and_its_device(monkeypatch, gpu):
     monkeypatch.setattr("pyrometer.models.rul.scenario.TRAINING", pmr.SVI(steps=3, batch_size=16, init_scale=0.01))
     table, contexts, run = TEST[TEST.unit <= 4], [], pmr.SVI.run
     first, again, other = (pmr.scenario("rul", table, last_layer=True, seed=seed).args[1] for seed in (1, 1, 2))
     assert torch.equal(first, again) and not torch.equal(first, other)
     monkeypatch.setattr(pmr.SVI, "run", lambda *args: contexts.append(args[2]) or run(*args))
-    pmr.scenario("rul", table, last_layer=True, encoder_device="cuda")
-    assert [each.device.type for each in contexts] == ["cuda"]
+    problem = pmr.scenario("rul", table, last_layer=True, seed=1)
+    assert torch.equal(pmr.fit(problem, pmr.SVI("map", steps=2), seed=2).problem.args[1], other)
+    contexts.clear()
+    pmr.fit(problem, pmr.SVI("map", steps=2), seed=1, device="cuda")
+    assert [each.device.type for each in contexts] == ["cuda", "cuda"]
 
 
 def test_survival_is_finite_far_in_the_tail():

@@ -68,7 +68,6 @@ class RemainingLife(Scenario):
     window: how far back the network looks, in the time's units. By default, 0.6 of a usual unit's record.
     last_layer: train the LSTM once and fix it, so that every method can fit the dense layer above it.
     members: how many guides are mixed, each stopped on its own fifth of the units.
-    encoder_device: where `last_layer` trains the LSTM, which it does as the problem is made, from that seed.
     """
 
     name: ClassVar[str] = "rul"
@@ -84,7 +83,8 @@ class RemainingLife(Scenario):
     last_layer: bool = False
     members: int = 3
     priors: Mapping[str, Any] | None = None
-    encoder_device: str = "cpu"
+    encoder_device: str = field(default="cpu", repr=False)
+    encoder_seed: int = field(default=0, repr=False)
     encoding: Encoding | None = field(default=None, repr=False)
     encoder: Mapping[str, Tensor] | None = field(default=None, repr=False)
 
@@ -131,7 +131,13 @@ class RemainingLife(Scenario):
         encoding = Encoding.learn(data, fleet, sensors, lives.bound, self.window)
         # Kept by name, so that a test table without them is refused, and not scored as if every unit had failed.
         learned = replace(self, target=target, failed=failed, encoding=encoding, encoder=None)
+        learned = replace(learned, encoder_seed=torch.initial_seed() % 2**32)
         return learned._last_layer(data) if self.last_layer else learned._problem(data)
+
+    def under(self, problem: Problem, context: Context) -> Problem:
+        asked = replace(self, encoder_seed=context.seed, encoder_device=str(context.device), encoder=None)
+        same = (asked.encoder_seed, asked.encoder_device) == (self.encoder_seed, self.encoder_device)
+        return asked._last_layer(problem.data) if self.last_layer and not same else problem
 
     def _problem(self, data: pd.DataFrame, batch: int | None = None) -> Problem:
         windows, life, failed = self._examples(data, _SHORTENED)
@@ -141,7 +147,7 @@ class RemainingLife(Scenario):
     def _last_layer(self, data: pd.DataFrame) -> Problem:
         """The encoder is a guide's mean. One row of each block then stands for it, at full weight."""
         whole = replace(self, last_layer=False, priors=None, members=1)
-        context = Context(torch.initial_seed() % 2**32, torch.device(self.encoder_device))
+        context = Context(self.encoder_seed, torch.device(self.encoder_device))
         sites = weight_draws(whole.methods["auto"].run(whole._problem(data), context).posterior, 1000)
         encoder = {name: each.mean(0, keepdim=True) for name, each in sites.items() if not name.startswith("head.")}
         windows, life, failed = self._examples(data)
