@@ -64,22 +64,19 @@ def arrays(name, encoded):
         return _grouped_rows()
     if name not in TABLES:
         return published.arrays(data_folder(), name)
-    design, target = encoded.args
+    features, target, centre, unit = encoded.args
+    basis, transform, owner = encoded.kwargs["splines"]
+    fixed, centring = encoded.model.fixed, encoded.model.centring
 
     def plain(tensor):
         return None if tensor is None else tensor.numpy()
 
-    levels = {key: (e.size, plain(e.level), plain(e.scale), plain(e.centring)) for key, e in design.levels.items()}
-    shapes = plain(design.basis @ design.loadings)
-    return (
-        float(design.centre),
-        float(design.unit),
-        plain(design.features),
-        shapes,
-        plain(design.roughness),
-        levels,
-        plain(target),
-    )
+    levels = {
+        key: (size, plain(level), plain(fixed.get(f"{key}.scale")), plain(centring.get(f"{key}.effect")))
+        for key, (size, level, _) in encoded.kwargs["categories"].items()
+    }
+    shapes, scales = plain(basis @ transform), plain(owner @ fixed["curve_scales"])
+    return float(centre), float(unit), plain(features), shapes, scales, levels, plain(target)
 
 
 def reference(name):
