@@ -68,6 +68,8 @@ def predictive(
         values = roster.values if roster else first_draw(draws, context.device)
         probe = Probe(problem, params, context, {name: each.to(context.device) for name, each in values.items()})
         settled.require_known(probe)
+        if roster:  # the site that an input fed may be under `if y is not None`
+            probe.inputs |= {name for name in roster.inputs if name in probe.given and name == stem(name)}
         inferred = {name: each for name, each in inferred.items() if not is_named(name, settled.fresh)}
         fresh = fresh_latents(probe, roster, settled, inferred, lambda: _counts_targets(probe, context))
         inputs = {name for name in probe.inputs if not is_named(name, settled.fresh)}

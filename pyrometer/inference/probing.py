@@ -3,11 +3,17 @@
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from copy import copy
 from functools import cached_property
+from inspect import signature
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
+from pyro.distributions import Unit
+from pyro.distributions.hmm import HiddenMarkovModel
 from torch import Tensor
 from torch.distributions import Distribution, MultivariateNormal, Transform, biject_to
 
@@ -19,8 +25,10 @@ from pyrometer.inference.forward import Forward, is_random, shape_of
 from pyrometer.inference.method import Context
 from pyrometer.inference.posterior import Sites
 from pyrometer.inference.problem import Problem
+from pyrometer.inference.snapshot import is_users_object
 
 Edit = Callable[[Site, Tensor], Tensor]
+_DEEPEST, _WIDEST = 4, 1000  # of the containers in which arguments are looked for
 _NUMBER = re.compile(r"\d+(?=\D*$)")
 
 
@@ -48,11 +56,11 @@ class Probe:
     """
 
     def __init__(self, problem: Problem, params: Sites, context: Context, values: Mapping[str, Tensor]) -> None:
-        self.values = values
+        self.values, self.context = values, context
         self.by_stem = {stem(name): value for name, value in reversed(list(values.items()))}
         self.forward, sites = Forward.that_runs(problem, params, context, values, self._as_given)
         self.size = sum(np.prod(np.shape(site["value"]), dtype=int) for site in sites.values())
-        self.sites = {name: site for name, site in sites.items() if is_random(site)}
+        self.every, self.sites = sites, {name: site for name, site in sites.items() if is_random(site)}
         self.latents = [name for name in self.sites if self.is_latent(name)]
         self.given = [name for name, site in self.sites.items() if site["is_observed"]]
 
@@ -61,7 +69,56 @@ class Probe:
         return {frozenset(each.name for each in plates_of(self.sites[name])) for name in self.latents}
 
     def is_latent(self, name: str) -> bool:
-        return not self.sites[name]["is_observed"] and stem(name) in self.by_stem
+        return not self.every[name]["is_observed"] and stem(name) in self.by_stem
+
+    def is_computed(self, name: str) -> bool:
+        return bool(self.every[name]["infer"].get("_deterministic"))
+
+    def with_rows(self, count: int, pick: Callable[[np.ndarray], np.ndarray]) -> "Probe":
+        """Of the same call, where each argument with `count` rows has those at the positions `pick(argument)`."""
+
+        def picked(_: str, value: Any) -> Any:
+            if np.shape(value)[:1] != (count,):
+                return value
+            rows = pick(_as_array(value)).tolist()
+            if isinstance(value, pd.Series):
+                return value.iloc[rows].set_axis(value.index[: len(rows)])
+            return type(value)(value[row] for row in rows) if isinstance(value, list | tuple) else value[rows]
+
+        return self._with(picked)
+
+    def rotated(self, count: int) -> "Probe":
+        """Of the same call with its `count` rows moved on by one, be they given as arrays or by where they start."""
+        arrays, optional = self.arguments
+        has_rows = any(arrays[name].shape[:1] == (count,) for name in arrays.keys() - optional)
+        probe = self if has_rows else self._with(lambda _, n: n + 1 if type(n) is int and n != count else n)
+        return probe.with_rows(count, lambda _: np.roll(np.arange(count), 1))
+
+    def _with(self, change: Callable[[str, Any], Any]) -> "Probe":
+        problem = copy(self.forward.problem)
+        problem.args = tuple(_mapped(change, each) for each in problem.args)
+        problem.kwargs = _mapped(change, problem.kwargs)
+        return Probe(problem, self.forward.params, self.context, self.values)
+
+    @cached_property
+    def arguments(self) -> tuple[dict[str, np.ndarray], set[str]]:
+        """By name, the call's arrays, columns and numbers; and which of them are in arguments that default to None."""
+        problem, found = self.forward.problem, dict[str, np.ndarray]()
+        named, optional = {str(place): each for place, each in enumerate(problem.args)} | problem.kwargs, set()
+        with suppress(TypeError, ValueError):  # it has no signature
+            bound = signature(getattr(problem.model, "forward", problem.model)).bind(*problem.args, **problem.kwargs)
+            bound.apply_defaults()
+            named = bound.arguments
+            optional = {name for name, each in bound.signature.parameters.items() if each.default is None}
+
+        def note(path: str, value: Any) -> Any:
+            with suppress(ValueError, TypeError):  # it is ragged, or of a type that NumPy lacks
+                found[path] = _as_array(value)
+            return value
+
+        for name, each in named.items():
+            _mapped(note, each, name)
+        return found, {path for path in found if path.partition(".")[0] in optional}
 
     def _as_given(self, site: Site) -> Tensor | None:
         return None if site["is_observed"] else self._value(site)
@@ -89,7 +146,13 @@ class Probe:
                 return None if site["name"] in inputs else self._value(site)
             return edit(site, self._value(site))
 
-        return {name: _parameters(site) for name, site in self.forward(choice).items() if name in self.sites}
+        sites = {name: site for name, site in self.forward(choice).items() if name in self.every}
+        computed = {name: site["value"] for name, site in sites.items() if self.is_computed(name)}
+        return {
+            name: _parameters(site)
+            for name, site in sites.items()
+            if name in self.sites or isinstance(site["fn"], Unit)
+        } | {name: {"value": each.numpy(force=True)} for name, each in computed.items() if not each.is_sparse}
 
     @cached_property
     def inputs(self) -> set[str]:
@@ -114,6 +177,35 @@ class Probe:
         with influence:
             self.forward(choice)
         return parents
+
+
+def _mapped(change: Callable[[str, Any], Any], value: Any, path: str = "") -> Any:
+    """`value`, with `change` applied to each array, column, number and string in it."""
+    if path.count(".") > _DEEPEST or (isinstance(value, Tensor) and value.layout is not torch.strided):
+        return value
+    is_list = isinstance(value, list) or (isinstance(value, tuple) and len(value) > 4)  # a shorter one is a record
+    is_array = isinstance(value, Tensor | np.ndarray | pd.Series | range) or (is_list and all(map(np.isscalar, value)))
+    if is_array or np.isscalar(value):
+        return change(path, value)
+    if isinstance(value, list | tuple) and len(value) <= _WIDEST:
+        items = [_mapped(change, each, f"{path}.{place}") for place, each in enumerate(value)]
+        return getattr(value, "_make", type(value))(items)
+    if isinstance(value, Mapping | pd.DataFrame) and len(value.keys()) <= _WIDEST:
+        parts = {key: _mapped(change, each, f"{path}.{key}") for key, each in value.items()}
+        return pd.DataFrame(parts) if isinstance(value, pd.DataFrame) else parts
+    if is_users_object(value) or isinstance(value, SimpleNamespace):
+        with suppress(TypeError):  # it has slots
+            twin = copy(value)
+            vars(twin).update(_mapped(change, vars(value), path))
+            return twin
+    return value
+
+
+def _as_array(value: Any) -> np.ndarray:
+    if isinstance(value, Tensor):
+        return (value.float() if value.dtype is torch.bfloat16 else value).numpy(force=True)
+    array = np.asarray(value)
+    return array if array.dtype.kind in "biuf" else array.astype(str)
 
 
 class _OfValues(Influence):
@@ -141,6 +233,12 @@ def _stand_in(fn: Any, shape: torch.Size) -> Tensor:
 
 def draw(fn: Any, shape: torch.Size, name: str) -> Tensor:
     batch = shape[: len(shape) - fn.event_dim]
+    if isinstance(hmm := unwrapped(fn), HiddenMarkovModel) and hmm.duration is None:
+        event = shape[len(shape) - hmm.event_dim :]
+        if event[0] == 1:
+            raise InputError(f"To draw {name!r}, its {type(hmm).__name__} needs a length: give it duration=.")
+        fn, batch = copy(hmm), shape[: len(shape) - hmm.event_dim]
+        fn._duration, fn._event_shape = event[0], event
     try:
         return (fn if batch == fn.batch_shape else fn.expand(batch))()
     except NotImplementedError:

@@ -4,12 +4,15 @@ An element is known by its inputs, and these are seen in the distributions of th
 does not matter whether they came as tensors, tables or Python numbers.
 """
 
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from zlib import crc32
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
@@ -19,6 +22,8 @@ from pyrometer.guides.supports import unwrapped
 from pyrometer.inference.probing import Probe, free_dims, plates_of, projected, stem
 
 _ROUNDING = 4e-6  # of the largest value: a few dozen roundings in float32
+_HEAD = 32  # elements, by which a shorter argument is known
+_FIRST, _LAST, _ALL = slice(1), slice(-1, None), slice(None)
 
 
 @stored("digest")
@@ -58,6 +63,58 @@ def _hashed(values: np.ndarray, step: float, shift: int) -> np.ndarray:
     return (bits >> np.uint64(32)).astype(np.uint32)
 
 
+@stored("argument")
+@dataclass(frozen=True)
+class Argument:
+    """An array or a number that the model was given, before the model did anything with it.
+
+    sizes: its shape, or its value if it is an integer. gaps: how many are missing, or are true and false.
+    labels: its `levels`, if they are as many as the elements of some latent.
+    """
+
+    shape: tuple[int, ...]
+    sizes: tuple[int, ...]
+    checksum: int
+    head: Digest
+    gaps: tuple[int, ...]
+    labels: Digest | None = None
+
+    @classmethod
+    def of(cls, array: np.ndarray, counts: Collection[int] = ()) -> "Argument":
+        sizes = (int(array),) if array.ndim == 0 and array.dtype.kind in "iu" else array.shape
+        gaps = (array.sum(), (~array).sum()) if array.dtype == bool else (pd.isna(array.ravel()).sum(),)
+        labels = levels(array) if array.ndim == 1 and counts else None
+        known = Digest.of(labels) if labels is not None and labels.shape[1] in counts else None
+        return cls(array.shape, sizes, _checksum(array), Digest.of(head(array)), tuple(map(int, gaps)), known)
+
+    def agrees(self, array: np.ndarray) -> bool:
+        """Whether one of the two starts with the other."""
+        if array.ndim != len(self.shape) or not self.head.in_place(head(array)).all():
+            return False
+        start = np.asarray(array[tuple(slice(size) for size in self.shape)])
+        return start.shape != self.shape or start.size == self.head.hashes.size or _checksum(start) == self.checksum
+
+
+def head(array: np.ndarray) -> np.ndarray:
+    return _numbers(np.atleast_1d(array)[(slice(_HEAD), *[slice(2)] * (array.ndim - 1))])
+
+
+def levels(array: np.ndarray) -> np.ndarray:
+    """Its distinct values: a row of them sorted, and a row in the order in which they first come."""
+    distinct, first = np.unique(array, return_index=True)
+    return _numbers(np.stack([distinct, array[np.sort(first)]]))
+
+
+def _numbers(array: np.ndarray) -> np.ndarray:
+    is_text = array.dtype.kind == "U"
+    return (pd.util.hash_array(array.ravel().astype(object)) % 2**24).reshape(array.shape) if is_text else array
+
+
+def _checksum(array: np.ndarray) -> int:
+    with np.errstate(all="ignore"):
+        return crc32(np.ascontiguousarray(_numbers(array), np.float32).ravel().data)
+
+
 @stored("elements")
 @dataclass(frozen=True)
 class Elements:
@@ -68,6 +125,7 @@ class Elements:
     linked: whether one element reaches the others' sites, as in a series or a Gaussian process.
     inputs: a digest of each parameter of the sites beside them. Those that are `shared` hold several
         observations an element, so that other values may mean new elements or only new observations.
+    computed: the same of deterministic sites, for a call that leaves the observed ones out.
     """
 
     names: tuple[str, ...]
@@ -76,22 +134,42 @@ class Elements:
     linked: bool = False
     inputs: Mapping[str, Digest] = field(default_factory=dict)
     shared: tuple[str, ...] = ()
+    computed: Mapping[str, Digest] = field(default_factory=dict)
 
 
 @stored("roster")
 @dataclass(frozen=True)
 class Roster:
-    """`values` are the latents at which the model was probed, and `observed` has each site's `checksums`."""
+    """`values` are the latents at which the model was probed, and `observed` has each site's `checksums`.
+
+    arguments: all but the targets. inputs: the observed sites that fed others. rows: the observed sites' lengths.
+    """
 
     values: Mapping[str, Tensor]
     elements: Mapping[str, Elements]
     observed: Mapping[str, tuple[int, int]]
+    arguments: Mapping[str, Argument]
+    inputs: tuple[str, ...]
+    rows: tuple[int, ...]
 
     @classmethod
     def of(cls, probe: Probe) -> "Roster":
         elements = {axis.key: axis.described()[0] for axis in axes(probe)}
         observed = {name: checksums(probe.sites[name]["given"]) for name in probe.given}
-        return cls({name: probe.values[name].cpu() for name in probe.latents}, elements, observed)
+        counts = {each.shape[0] for each in elements.values() if each.role == "indexed"}
+        targets = {observed[name][0] for name in observed.keys() - probe.inputs}
+        arrays = probe.arguments[0] if elements else {}
+        arguments = {name: Argument.of(each, counts) for name, each in arrays.items() if each.size}
+        arguments = {name: each for name, each in arguments.items() if each.checksum not in targets}
+        values = {name: probe.values[name].cpu() for name in probe.latents}
+        return cls(values, elements, observed, arguments, tuple(sorted(probe.inputs)), row_counts(probe))
+
+
+def row_counts(probe: Probe) -> tuple[int, ...]:
+    """The lengths of the sites that are not latents, and the counts of their runs of steps."""
+    data = [name for name in probe.every if not probe.is_latent(name) and not probe.is_computed(name)]
+    steps = Counter(stem(name) for name in data if stem(name) != name)
+    return tuple(sorted({size for name in data for size in probe.every[name]["fn"].shape()} | {*steps.values()}))
 
 
 def checksums(data: Tensor) -> tuple[int, int]:
@@ -123,16 +201,24 @@ class Axis:
         """
         if not all(self.shape):
             return Elements(self.names, self.shape), {}
-        level, last = self._run(), self._run(changed=-1)
+        level, last = self._run(), self._run(_LAST)
+        is_gated = any(self.probe.sites[name]["fn"].has_enumerate_support for name in self.members)
+        flipped = self._run(_ALL) if is_gated else {}  # at one of a switch's values, the inputs may have no effect
         beside, shared, role = {}, [], "indexed"
         for key, (name, values) in level.items():
             moved = _differs(values, last[key][1]) if key in last else np.zeros(values.shape, bool)
-            own, is_data = self._leading(name, values, moved), not self.probe.is_latent(name)
+            own = self._leading(name, values, moved)
+            is_data = not self.probe.is_latent(name) and not self.probe.is_computed(name)
+            if own is not None and not self._is_own(name) and key in self._routed:
+                own = None
             if own is not None:
                 count = len(self.shape)
                 several = own.size > np.prod(own.shape[:count]) or self._is_stepped(name)
-                beside[key] = own[tuple(slice(None) if dim < count else 0 for dim in range(own.ndim))]
-                shared += [key] if several and is_data else []
+                other = self._leading(name, flipped[key][1], moved) if key in flipped else None
+                for label, each in ((key, own), (f"{key} flipped", other)):
+                    if each is not None:
+                        beside[label] = each[tuple(_ALL if dim < count else 0 for dim in range(each.ndim))]
+                        shared += [label] if several and not self.probe.is_latent(name) else []
                 role = "rows" if is_data else role
             elif is_data and role != "rows" and self._is_within(name):
                 role = "groups"
@@ -141,16 +227,38 @@ class Axis:
         if role == "coefficients":  # whose priors are often scaled by the data
             return Elements(self.names, self.shape, role), {}
         digests = {key: Digest.of(each) for key, each in beside.items() if each.size and any(each.strides)}
+        keys = tuple(key for key, (name, _) in level.items() if self.probe.is_computed(name))
+        computed = {key: digests.pop(key) for key in list(digests) if key.removesuffix(" flipped") in keys}
         linked = role == "rows" and self._is_linked(level, last, beside)
-        return Elements(self.names, self.shape, role, linked, digests, tuple(shared)), beside
+        return Elements(self.names, self.shape, role, linked, digests, tuple(shared), computed), beside
+
+    @cached_property
+    def _routed(self) -> set[str]:
+        """The parameters that the arguments lead the elements to, as in `a[group]` or `X @ w`.
+
+        With one element a row these look like the rows' own, until the rows are put in another order.
+        """
+        with suppress(Exception):  # the model may need its rows in order
+            rolled = replace(self, probe=self.probe.rotated(self.shape[0]))
+            level, last = rolled._run(), rolled._run(_LAST)
+            moved = {key: _differs(level[key][1], last[key][1]) for key in level.keys() & last.keys()}
+            return {
+                key for key, each in moved.items() if each.any() and self._leading(level[key][0], each, each) is None
+            }
+        return set()
+
+    def _is_own(self, name: str) -> bool:
+        return name in self.members or (self.kind == "plates" and self._is_within(name))
 
     def _is_linked(self, level: Mapping, last: Mapping, beside: Mapping[str, np.ndarray]) -> bool:
         fn = unwrapped(self.probe.sites[self.members[0]]["fn"])
         if self.kind == "dimension" and self.dim >= len(fn.batch_shape):
             return True
-        first = self._run(changed=0)
+        first = self._run(_FIRST)
         for key in beside.keys() & first.keys() & last.keys():
             name, values = level[key]
+            if self.probe.is_computed(name):  # a running total does not tie the rows together
+                continue
             reached = self._leading(name, _differs(values, first[key][1]), _differs(values, last[key][1]))
             if reached is not None and reached.reshape(int(np.prod(reached.shape[: len(self.shape)])), -1)[1:].any():
                 return True
@@ -160,11 +268,12 @@ class Axis:
         return self.kind != "steps" and stem(name) != name
 
     def _is_within(self, name: str) -> bool:
-        return set(self.names) <= {each.name for each in self.probe.sites[name]["cond_indep_stack"]}
+        plates = {each.name for each in self.probe.every[name]["cond_indep_stack"]}
+        return set(self.names) <= plates and not self.probe.is_computed(name)  # whose value ignores its plates
 
     def _leading(self, name: str, values: np.ndarray, moved: np.ndarray) -> np.ndarray | None:
         """A site's `values` with this axis first, if it lies along it. `moved` is where the last element reaches."""
-        site = self.probe.sites[name]
+        site = self.probe.every[name]
         if self.kind == "plates" and self._is_within(name):
             others = frozenset(each.name for each in plates_of(site)) - set(self.names)
             dims = self._dims(site, len(site["fn"].batch_shape))
@@ -186,8 +295,8 @@ class Axis:
         dims = {each.name: batch_dims + each.dim for each in plates_of(site)}
         return [dims[name] for name in self.names if name in dims]
 
-    def _run(self, changed: int | None = None) -> dict[str, tuple[str, np.ndarray]]:
-        """By parameter, its site and values. The elements are all like the first, but for the `changed` one."""
+    def _run(self, changed: slice | None = None) -> dict[str, tuple[str, np.ndarray]]:
+        """By parameter, its site and values. The elements are all like the first, but for the `changed` ones."""
         members, runs = set(self.members), defaultdict(list)
         for member in self.members:
             runs[stem(member)].append(member)
@@ -199,7 +308,7 @@ class Axis:
                 first = self.probe.sites[steps[0]]["value"] if steps else value
                 if not steps or first.shape != value.shape:
                     return value
-                is_changed = changed is not None and name == steps[changed]
+                is_changed = changed is not None and name in steps[changed]
                 return _another(site, first, [self.probe.sites[s]["value"] for s in steps]) if is_changed else first
             if name not in members:
                 return value
@@ -207,8 +316,7 @@ class Axis:
             first = value[tuple(slice(1 if dim in dims else None) for dim in range(value.ndim))]
             level = first.expand(value.shape).clone()
             if changed is not None:
-                place = slice(1) if changed == 0 else slice(-1, None)
-                where = tuple(place if dim in dims else slice(None) for dim in range(value.ndim))
+                where = tuple(changed if dim in dims else slice(None) for dim in range(value.ndim))
                 level[where] = _another(site, first, [value[where], value.flip(dims)[where]])
             return level
 

@@ -2,6 +2,8 @@
 
 import math
 import sys
+from array import array
+from collections import ChainMap, UserDict, UserList, deque
 from collections.abc import Iterator
 from contextlib import suppress
 from copy import copy
@@ -22,7 +24,7 @@ from pyrometer.inference.moving import Mover
 from pyrometer.inference.problem import Problem
 
 _LARGEST_COPY = 4_000_000  # elements of one array or table
-_HOLDERS = (nn.Module, Distribution, Messenger, SimpleNamespace)
+_HOLDERS = (nn.Module, Distribution, Messenger, SimpleNamespace, ChainMap, UserDict, UserList)
 
 
 class Snapshot(Mover):
@@ -44,8 +46,10 @@ class Snapshot(Mover):
             return self._array(value)
         if isinstance(value, FunctionType):
             return self._function(value)
-        if isinstance(value, list | dict | set):
+        if isinstance(value, list | dict | set | array | bytearray):
             return copy(super()._moved(value))
+        if isinstance(value, deque):
+            return deque(map(self, value), value.maxlen)
         if isinstance(value, tuple | partial) or ismethod(value):
             return super()._moved(value)
         return self._object(value)
@@ -54,14 +58,15 @@ class Snapshot(Mover):
         is_small = math.prod(value.shape) <= _LARGEST_COPY
         if is_small and isinstance(value, nn.Parameter):
             return nn.Parameter(value.detach().clone(), value.requires_grad)
-        if is_small and not (isinstance(value, Tensor) and value.requires_grad):
-            return value.clone() if isinstance(value, Tensor) else value.copy()
+        if is_small and isinstance(value, Tensor):
+            return value.detach().clone().requires_grad_(value.requires_grad)
+        if is_small:
+            return value.copy()
         self.is_whole = False
         return value
 
     def _object(self, value: Any) -> Any:
-        is_plain = not isinstance(value, type | ModuleType | Enum) and not hasattr(type(value), "__del__")
-        if is_plain and (isinstance(value, _HOLDERS) or _is_users(type(value).__module__)):
+        if is_users_object(value) or (isinstance(value, _HOLDERS) and not hasattr(type(value), "__del__")):
             with suppress(TypeError):  # it has slots, or extends a type written in C
                 twin = SimpleNamespace() if type(value) is SimpleNamespace else object.__new__(type(value))
                 attributes = vars(value)
@@ -96,6 +101,12 @@ def _names(code: CodeType) -> Iterator[str]:
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
             yield from _names(inner)
+
+
+def is_users_object(value: Any) -> bool:
+    """Whether it is of a class that the user wrote, and can have a twin."""
+    is_plain = not isinstance(value, type | ModuleType | Enum) and not hasattr(type(value), "__del__")
+    return is_plain and _is_users(type(value).__module__)
 
 
 def _is_users(module: str | None) -> bool:

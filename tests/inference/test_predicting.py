@@ -1,6 +1,7 @@
 """Which elements keep their posterior in a prediction, which are drawn anew, and where `predict` asks."""
 
 import numpy as np
+import pandas as pd
 import pyro
 import pyro.distributions as dist
 import pytest
@@ -260,3 +261,158 @@ def test_a_model_of_only_parameters(local, tmp_path):
             assert each.summary().empty
         assert "map" in repr(comparison) + fit._repr_html_()
         assert fit.to_arviz()["log_likelihood"]["y"].shape == (1, 1, 6)
+
+
+def observe(loc, y):
+    with pyro.plate("rows", len(loc)):
+        pyro.sample("y", dist.Normal(loc, 0.1), obs=y)
+
+
+def effects(count, name="effect"):
+    return pyro.sample(name, dist.Normal(torch.zeros(count), 5.0).to_event(1))
+
+
+def assert_asks(fit, *args):
+    with pytest.raises(pmr.InputError, match=r"cannot tell.*fit\.predictive"):
+        fit.predict(*args)
+
+
+def test_effects_that_are_as_many_as_the_rows_are_not_the_rows_own():
+    days = torch.arange(6)
+    fit = fitted(lambda t, y=None: observe(effects(6)[t % 6] + t, y), days, Y + days)
+    assert mean(fit.predict(days + 6)) == near(Y + days + 6)
+    fit = fitted(lambda start, y=None: observe(effects(6)[(start + days) % 6] + start + days, y), 0, Y + days)
+    assert mean(fit.predict(6)) == near(Y + days + 6)
+    fit = fitted(lambda x, y=None: observe(x @ effects(6), y), torch.eye(6), Y)
+    assert mean(fit.predict(2 * torch.eye(6))) == near(2 * Y)
+
+    def tabled(table, y=None):
+        group, x = (torch.tensor(table[column].to_numpy()) for column in ("group", "x"))
+        observe(effects(int(group.max()) + 1)[group] + x, y)
+
+    fit = fitted(tabled, pd.DataFrame({"group": days, "x": X}), Y + X)
+    assert mean(fit.predict(pd.DataFrame({"group": days, "x": RISE}))) == near(Y + RISE)
+    assert mean(fit.predict(pd.DataFrame({"group": [4, 1], "x": 0.0}))) == near(Y[[4, 1]])
+
+
+def test_a_switch_that_is_off_does_not_hide_the_inputs():
+    def gated(x, y=None):
+        level = pyro.sample("level", dist.Normal(10.0, 0.1))
+        with pyro.plate("rows", len(x)):
+            pyro.sample("y", dist.Normal(pyro.sample("on", dist.Bernoulli(0.5)) * (level + x), 0.5), obs=y)
+
+    fit = fitted(gated, X, 10.0 * (Y < 0))
+    assert mean(fit.predict(X), "on") == near(Y < 0, 0.05)
+    for count in (3, 6, 8):
+        assert mean(fit.predict(torch.full((count,), 2.0)), "on") == near([0.5] * count, 0.05)
+
+
+@pytest.mark.parametrize("shown", [True, False])
+@pytest.mark.parametrize("factor", [True, False])
+def test_rows_whose_likelihood_is_left_out(factor, shown):
+    def model(x, y=None):
+        with pyro.plate("rows", len(x)):
+            loc = x + pyro.sample("z", dist.Normal(0.0, 3.0))
+            fn = dist.Normal(pyro.deterministic("loc", loc) if shown else loc, 0.1)
+            if y is not None:
+                pyro.factor("y", fn.log_prob(y)) if factor else pyro.sample("y", fn, obs=y)
+
+    fit = fitted(model, X, Y + X)
+    assert mean(fit.predict(X), "z") == near(Y)
+    if shown:
+        assert mean(fit.predict(RISE), "z") == near(0 * Y)
+    else:
+        assert_asks(fit, RISE)
+
+
+def test_an_input_stays_one_when_the_site_that_it_fed_is_left_out():
+    def model(x, y=None):
+        x = pyro.sample("x", dist.Normal(torch.zeros(len(x)), 1.0).to_event(1), obs=x)
+        loc = pyro.deterministic("loc", effects(1) * x)
+        if y is not None:
+            observe(loc, y)
+
+    assert mean(fitted(model, RISE, 2 * RISE).predict(torch.tensor([5.0])), "loc") == near([10])
+
+
+def test_imputed_values_belong_to_their_rows():
+    def model(x, y=None):
+        observe(x.masked_scatter(x.isnan(), effects(int(x.isnan().sum())).to(x)), y)
+
+    x = X.where(Y.abs() < 9, torch.nan)
+    fit = fitted(model, x, Y)
+    assert mean(fit.predict(torch.cat([x, x[:1]]))) == near([9, -9, *X[2:], 0])
+    assert mean(fit.predict(torch.tensor([torch.nan, 4.0]))) == near([0, 4])
+    assert_asks(fit, RISE.where(Y.abs() > 3, torch.nan))
+
+
+def stationary(x, y=None):
+    kernel = torch.exp(-((x[:, None] - x) ** 2)) + 0.01 * torch.eye(len(x))
+    observe(torch.linalg.cholesky(kernel) @ effects(len(x)), y)
+
+
+def sliding(t, y=None):
+    observe(effects(len(t)).cumsum(-1), y)
+
+
+def standardised(x, y=None):
+    plated((x - x.mean()) / x.std(), y)
+
+
+def relabelled(labels, y=None):
+    names, index = np.unique(labels, return_inverse=True)
+    observe(effects(len(names))[index], y)
+
+
+def factorised(labels, y=None):
+    index, names = pd.factorize(pd.Series(labels))
+    observe(effects(len(names))[index], y)
+
+
+def test_labels_may_come_in_any_order_if_the_model_sorts_them():
+    assert mean(fitted(relabelled, list("abcdef"), Y).predict(list("fedcbaa"))) == near([*Y.flip(0), 9])
+
+
+def ranked(x, y=None):
+    observe(effects(len(x)).cumsum(-1)[x.argsort().argsort()], y)
+
+
+@pytest.mark.parametrize(
+    ("model", "old", "new"),
+    [
+        (stationary, [RISE], [RISE + 100]),
+        (sliding, [RISE], [RISE[:3] + 12]),
+        (ranked, [RISE], [RISE + 12]),
+        (lambda start, count, y=None: sliding(range(start, start + count), y), [0, 6], [6, 3]),
+        (standardised, [X], [torch.cat([X, RISE])]),
+        (lambda count, y=None: plated(torch.linspace(0, 1, count), y), [6], [8]),
+        (relabelled, [list("abcdef")], [list("bcc")]),
+        (factorised, [list("abcdef")], [list("fedcba")]),
+        (relabelled, [torch.arange(6)], [torch.tensor([2])]),
+        (lambda g, n, y=None: observe(effects(g * n).reshape(g, n).cumsum(-1).flatten(), y), [2, 3], [2, 4]),
+    ],
+)
+def test_it_asks_where_the_arguments_and_the_sites_disagree(model, old, new):
+    fit = fitted(model, *old, Y)
+    assert mean(fit.predict(*old)) == near(Y)
+    assert_asks(fit, *new)
+
+
+def test_groups_with_other_inputs_of_their_own():
+    def model(group, own, y=None):
+        observe((effects(len(own)) + own)[group], y)
+
+    fit = fitted(model, torch.arange(6) % 3, X[:3], Y[:3].repeat(2))
+    assert mean(fit.predict(torch.tensor([2, 0, 0]), X[:3])) == near(Y[[2, 0, 0]])
+    assert_asks(fit, torch.arange(3), RISE[:3])
+
+
+def test_a_hidden_markov_model_takes_its_length_from_the_observations():
+    def model(y=None):
+        emitted = dist.Normal(effects(1).expand(2), 0.1)
+        pyro.sample("y", dist.DiscreteHMM(torch.zeros(2), torch.zeros(2, 2), emitted), obs=y)
+
+    fit = fitted(model, RISE)
+    assert mean(fit.predict(torch.zeros(4))) == near([7] * 4)
+    with pytest.raises(pmr.InputError, match="duration="):
+        fit.predict()

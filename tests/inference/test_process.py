@@ -5,6 +5,7 @@ import signal
 import sys
 import threading
 import time
+from collections import UserDict, deque
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -88,6 +89,15 @@ def test_a_fit_does_not_see_later_changes():
     for each in (x, high, layer.weight):
         each *= 3
     np.testing.assert_equal(results(late), early)
+
+
+def test_any_container_and_a_tensor_with_gradients_are_copied():
+    held = deque([1.0]), UserDict({0: 1.0}), bytearray([1]), torch.ones(1, requires_grad=True)
+    fit = pmr.fit(pmr.Problem(lambda x, y=None: line(x * sum(each[0] for each in held), y), X, 4 * X), QUICK)
+    with torch.no_grad():
+        for each in held:
+            each[0] = 50
+    assert fit.predict(torch.ones(1))["y"].mean() == pytest.approx(4, abs=0.05)
 
 
 def test_a_change_that_no_copy_could_prevent_is_refused():
