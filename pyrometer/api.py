@@ -13,8 +13,8 @@ from pyrometer.errors import InputError, unknown
 from pyrometer.inference import comparison
 from pyrometer.inference.fit import Fit
 from pyrometer.inference.method import Context, Engine, Method
-from pyrometer.inference.methods import METHODS
 from pyrometer.inference.problem import Problem
+from pyrometer.inference.registry import METHODS
 from pyrometer.inference.runner import run
 from pyrometer.inference.saving import saved_fields
 from pyrometer.inference.scenario import Scenario

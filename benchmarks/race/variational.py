@@ -10,7 +10,7 @@ import torch
 from benchmarks.race import cases
 from benchmarks.race.heats import heat
 from pyrometer.inference.method import Context
-from pyrometer.inference.target import Target, space_of
+from pyrometer.inference.target.density import Target, space_of
 
 FAMILIES = ("normal", "full_rank")
 RATES = (0.01, 0.1, 0.001)

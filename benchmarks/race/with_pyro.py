@@ -7,7 +7,7 @@ import pyro
 import torch
 from pyro.infer import NUTS, SVI, JitTrace_ELBO, autoguide
 
-from pyrometer.guides.space import Space
+from pyrometer.density.space import Space
 
 WARMUP = 200
 

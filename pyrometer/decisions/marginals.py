@@ -5,7 +5,7 @@ import pandas as pd
 
 from pyrometer.diagnostics.convergence import labels
 from pyrometer.errors import Unsupported
-from pyrometer.inference.exact import Tables
+from pyrometer.inference.discrete.exact import Tables
 from pyrometer.inference.fit import Fit
 from pyrometer.models.fault_diagnosis.scenario import FaultDiagnosis
 

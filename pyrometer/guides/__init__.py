@@ -10,9 +10,9 @@ from pyrometer.guides.full_rank import FullRank
 from pyrometer.guides.gumbel import Gumbel
 from pyrometer.guides.laplace import Laplace
 from pyrometer.guides.low_rank import LowRank
+from pyrometer.guides.map import MAP
 from pyrometer.guides.mixture import Mixture
 from pyrometer.guides.normal import Normal
-from pyrometer.guides.point import MAP
 
 GUIDES: dict[str, type[Guide]] = {
     "normal": Normal,

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from pyrometer.density.joint import Joint
+from pyrometer.density.plates import rows
+from pyrometer.density.space import Space
+from pyrometer.density.substitute import Substitute
 from pyrometer.errors import InputError, Unsupported
 from pyrometer.guides.base import Guide, Step, standard_log_density
 from pyrometer.guides.full_rank import Gaussian
 from pyrometer.guides.gumbel import Choices, hard
-from pyrometer.guides.joint import Joint
-from pyrometer.guides.placed import Placed
-from pyrometer.guides.plates import rows
-from pyrometer.guides.space import Space
 from pyrometer.guides.whitening import Mode
 
 _PACE = 0.3  # a network's output moves by the sum of its weights' steps, so they take shorter ones
@@ -37,7 +37,7 @@ class Amortized(Guide):
         def plates(names: Any) -> set[Any]:
             return {frame for name in names for frame in space.structure(name)[1]}
 
-        shared = plates([*space.latents, *space.discrete]) & plates(space.found.observed)
+        shared = plates([*space.latents, *space.discrete]) & plates(space.prototype.observed)
         if not shared:
             raise Unsupported(
                 "amortized needs a plate that holds both latent and observed sites, and this model has none. "
@@ -60,7 +60,7 @@ class Amortized(Guide):
             self._rows_first(
                 space, name, site["value"].expand(torch.broadcast_shapes(site["fn"].shape(), site["value"].shape))
             )
-            for name, site in space.found.observed.items()
+            for name, site in space.prototype.observed.items()
             if any(frame.name == self.plate.name for frame in site["cond_indep_stack"]) and site["value"].numel()
         ]
         if not observed:
@@ -108,7 +108,7 @@ class Amortized(Guide):
                 for name, each in self.choices.items()
             }
             with rows():
-                density = Joint(space.trace(Placed(space, loc))).weighted(even)
+                density = Joint(space.trace(Substitute(space, loc))).weighted(even)
             for logits in torch.autograd.grad(density, list(even.values())):
                 starts.append(logits.log_softmax(-1).clamp(min=-20).movedim(self.plate.dim - 1, 0))
         return starts
@@ -121,7 +121,7 @@ class Amortized(Guide):
     def _free_rows_first(self, name: str, free: Tensor) -> Tensor:
         return free.movedim(self._row_dim(name), 0)
 
-    def _encode(self, batches: Mapping[str, Tensor]) -> tuple[Placed, Tensor, dict[str, Tensor], float]:
+    def _encode(self, batches: Mapping[str, Tensor]) -> tuple[Substitute, Tensor, dict[str, Tensor], float]:
         """A draw of the continuous sites, its log density, each discrete site's logits, and the batch's scale."""
         features = self.features[batches[self.plate.name]] if self.plate.name in batches else self.features
         scale = len(self.features) / len(features)
@@ -132,7 +132,7 @@ class Amortized(Guide):
         )
         parts = flat.split([shape.numel() for shape in self.shapes], 1)
         outputs = iter(part.reshape(-1, *shape) for part, shape in zip(parts, self.shapes, strict=True))
-        placed = Placed(self.space, flat[0, :0])
+        substitute = Substitute(self.space, flat[0, :0])
         whitened = self.gaussian.whitened(torch.randn_like(self.gaussian.shift))
         log_q = flat.new_zeros(())
         for name in self.local:
@@ -140,30 +140,33 @@ class Amortized(Guide):
             deviation = log_scale.exp() * torch.randn_like(loc)
             fixed = log_scale.detach()
             log_q = log_q + standard_log_density((deviation / fixed.exp()).flatten()) - fixed.sum()
-            self._map(placed, name, (loc + deviation).movedim(0, self._row_dim(name)))
-        log_q, placed.log_jacobian = (scale * log_q + self.gaussian.log_density(whitened), scale * placed.log_jacobian)
+            self._map(substitute, name, (loc + deviation).movedim(0, self._row_dim(name)))
+        log_q, substitute.log_jacobian = (
+            scale * log_q + self.gaussian.log_density(whitened),
+            scale * substitute.log_jacobian,
+        )
         sizes = [self.space.latents[name].shape.numel() for name in self.shared]
         for name, free in zip(self.shared, self.gaussian.mode(whitened).split(sizes) if sizes else [], strict=True):
-            self._map(placed, name, free.reshape(self.space.latents[name].shape))
+            self._map(substitute, name, free.reshape(self.space.latents[name].shape))
         logits = {name: next(outputs).movedim(0, self.plate.dim - 1).log_softmax(-1) for name in self.choices}
-        return placed, log_q, logits, scale
+        return substitute, log_q, logits, scale
 
-    def _map(self, placed: Placed, name: str, free: Tensor) -> None:
-        placed.map(name, self.space.latents[name].transform, free.to(self.space.latents[name].dtype))
+    def _map(self, substitute: Substitute, name: str, free: Tensor) -> None:
+        substitute.map(name, self.space.latents[name].transform, free.to(self.space.latents[name].dtype))
 
-    def propose(self, batches: Mapping[str, Tensor]) -> tuple[Placed, Tensor]:
-        placed, log_q, tables, scale = self._encode(batches)
+    def propose(self, batches: Mapping[str, Tensor]) -> tuple[Substitute, Tensor]:
+        substitute, log_q, tables, scale = self._encode(batches)
         for name, logits in tables.items():
             chosen = hard(logits)
-            placed.values[name], log_q = (self.choices[name].value(chosen), log_q + scale * (chosen * logits).sum())
-        return placed, log_q
+            substitute.values[name], log_q = (self.choices[name].value(chosen), log_q + scale * (chosen * logits).sum())
+        return substitute, log_q
 
     def objective(self, step: Step) -> Tensor:
-        placed, log_q, tables, scale = self._encode(step.batches)
+        substitute, log_q, tables, scale = self._encode(step.batches)
         log_q = log_q + scale * sum((logits.exp() * logits).sum() for logits in tables.values())
         with rows(step.batches):
-            density = Joint(self.space.trace(placed)).weighted({name: each.exp() for name, each in tables.items()})
-        return density + placed.log_jacobian - log_q
+            density = Joint(self.space.trace(substitute)).weighted({name: each.exp() for name, each in tables.items()})
+        return density + substitute.log_jacobian - log_q
 
     def _enter(self, *args: Any, **kwargs: Any) -> None:
         before = tree_leaves((self.space.args, self.space.kwargs)) if self.ready else None

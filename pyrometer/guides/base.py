@@ -11,12 +11,12 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor, nn
 
+from pyrometer.density.joint import Joint
+from pyrometer.density.plates import rows
+from pyrometer.density.space import Space
+from pyrometer.density.substitute import Substitute
 from pyrometer.diagnostics.findings import Diagnostics
 from pyrometer.errors import Unsupported
-from pyrometer.guides.joint import Joint
-from pyrometer.guides.placed import Placed
-from pyrometer.guides.plates import rows
-from pyrometer.guides.space import Space
 from pyrometer.guides.whitening import Mode
 
 AUXILIARY = {"is_auxiliary": True}
@@ -93,22 +93,22 @@ class Guide(nn.Module):
         centre = self.space.flat(lambda latent: latent.centre) + spread * (torch.rand_like(spread) - 0.5)
         return [Mode(centre, torch.ones_like(spread), shrink=0.1)]
 
-    def propose(self, batches: Mapping[str, Tensor]) -> tuple[Placed, Tensor]:
+    def propose(self, batches: Mapping[str, Tensor]) -> tuple[Substitute, Tensor]:
         """A draw, ready to be placed in the model, and its log density before the map to the sites."""
         flat, log_q = self.draw()
-        return Placed(self.space, flat), log_q
+        return Substitute(self.space, flat), log_q
 
     def objective(self, step: Step) -> Tensor:
         """One particle's estimate of the ELBO, with the gradient to follow."""
-        placed, log_q = self.propose(step.batches)
-        return self.space.log_density(placed, step.batches) - log_q
+        substitute, log_q = self.propose(step.batches)
+        return self.space.log_density(substitute, step.batches) - log_q
 
     def weigh(self, batches: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], Tensor]:
         """A draw of the sites, with its log joint density, log prior and log guide density."""
-        placed, log_q = self.propose(batches)
+        substitute, log_q = self.propose(batches)
         with rows(batches):
-            joint = Joint(self.space.trace(placed))
-        return placed.values, torch.stack([joint.summed(), joint.prior, log_q - placed.log_jacobian])
+            joint = Joint(self.space.trace(substitute))
+        return substitute.values, torch.stack([joint.summed(), joint.prior, log_q - substitute.log_jacobian])
 
     def finish(self) -> Diagnostics:
         """Whatever follows the optimisation."""
@@ -144,9 +144,9 @@ class Guide(nn.Module):
 
     def sample_sites(self) -> tuple[dict[str, Tensor], Tensor]:
         """A draw of the sites in the model's own space, and its log density."""
-        placed, log_q = self.propose({})
-        placed = self.space.resolve(placed)
-        return placed.values, log_q - placed.log_jacobian
+        substitute, log_q = self.propose({})
+        substitute = self.space.resolve(substitute)
+        return substitute.values, log_q - substitute.log_jacobian
 
     def _emit(self, name: str, values: list[Tensor], batch: torch.Size, plates: dict[str, Any]) -> Tensor:
         event_dim, frames = self.space.structure(name)

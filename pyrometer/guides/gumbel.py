@@ -7,15 +7,15 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor, nn
 
+from pyrometer.density.joint import Joint
+from pyrometer.density.plates import rows
+from pyrometer.density.score_function import Particle, scored, terms_of
+from pyrometer.density.space import Space
+from pyrometer.density.substitute import Substitute
+from pyrometer.density.supports import unwrapped
 from pyrometer.errors import InputError, Unsupported, unknown
 from pyrometer.guides.base import Step
-from pyrometer.guides.joint import Joint
 from pyrometer.guides.normal import Normal
-from pyrometer.guides.placed import Placed
-from pyrometer.guides.plates import rows
-from pyrometer.guides.score import Particle, scored, terms_of
-from pyrometer.guides.space import Space
-from pyrometer.guides.supports import unwrapped
 from pyrometer.guides.whitening import Mode
 
 Estimator = Literal["relaxed", "score", "enumerate"]
@@ -107,7 +107,7 @@ class Gumbel(Normal):
         if self.tabled:  # one round of coordinate ascent: from even odds, the first steps would merge the classes
             even = {name: each.softmax(-1).requires_grad_() for name, each in logits.items()}
             with rows():
-                density = Joint(self.space.trace(Placed(self.space, self.mode.loc))).weighted(even)
+                density = Joint(self.space.trace(Substitute(self.space, self.mode.loc))).weighted(even)
             logits = dict(zip(even, torch.autograd.grad(density, list(even.values())), strict=True))
         self.slow_logits = nn.ParameterList(each.log_softmax(-1).clamp(min=-20) / _PACE for each in logits.values())
 
@@ -115,13 +115,13 @@ class Gumbel(Normal):
         """Each discrete site's log probabilities, with the classes last."""
         return {name: (_PACE * slow).log_softmax(-1) for name, slow in zip(self.choices, self.slow_logits, strict=True)}
 
-    def propose(self, batches: Mapping[str, Tensor]) -> tuple[Placed, Tensor]:
+    def propose(self, batches: Mapping[str, Tensor]) -> tuple[Substitute, Tensor]:
         (flat, log_q), given = self.draw(), {}
         for name, logits in self.log_probabilities().items():
             logits, scale = self.choices[name].batch_of(logits, batches)
             chosen = hard(logits)
             given[name], log_q = self.choices[name].value(chosen), log_q + scale * (chosen * logits).sum()
-        return Placed(self.space, flat, given=given), log_q
+        return Substitute(self.space, flat, given=given), log_q
 
     def objective(self, step: Step) -> Tensor:
         flat, log_q = self.draw()
@@ -139,19 +139,19 @@ class Gumbel(Normal):
         log_q = log_q + sum(scale * (weights[n] * logits.detach()).sum() for n, (logits, scale) in tables.items())
         if not self.tabled:
             given = {name: self.choices[name].value(each) for name, each in weights.items()}
-            return self._relaxed_density(Placed(self.space, flat, given=given), step) - log_q
-        placed = Placed(self.space, flat)
+            return self._relaxed_density(Substitute(self.space, flat, given=given), step) - log_q
+        substitute = Substitute(self.space, flat)
         with rows(step.batches):
-            return Joint(self.space.trace(placed)).weighted(weights) + placed.log_jacobian - log_q
+            return Joint(self.space.trace(substitute)).weighted(weights) + substitute.log_jacobian - log_q
 
-    def _relaxed_density(self, placed: Placed, step: Step) -> Tensor:
+    def _relaxed_density(self, substitute: Substitute, step: Step) -> Tensor:
         with rows(step.batches):
-            trace = self.space.trace(placed)
+            trace = self.space.trace(substitute)
         for name in self.choices:
             site = trace.nodes[name]
             if isinstance(site["fn"], dist.OneHotCategorical):  # its own density would round the value
                 site["fn"] = dist.Multinomial(1, logits=site["fn"].logits, validate_args=False)
-        return Joint(trace).summed() + placed.log_jacobian
+        return Joint(trace).summed() + substitute.log_jacobian
 
     def _particle(self, flat: Tensor, tables: Mapping[str, tuple[Tensor, float]], step: Step) -> Particle:
         given, scores, terms = {}, [], []
@@ -162,8 +162,8 @@ class Gumbel(Normal):
             given[name] = each.value(chosen)
             scores.append((plates, score))
             terms.append((plates, -scale * score.detach()))
-        placed = Placed(self.space, flat, given=given)
+        substitute = Substitute(self.space, flat, given=given)
         with rows(step.batches):
-            trace = self.space.trace(placed)
-        elbo = Joint(trace).summed() + placed.log_jacobian + sum(term.sum() for _, term in terms)
+            trace = self.space.trace(substitute)
+        elbo = Joint(trace).summed() + substitute.log_jacobian + sum(term.sum() for _, term in terms)
         return Particle(elbo, terms + terms_of(trace), scores)

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from pyrometer.density.substitute import Substitute
 from pyrometer.diagnostics.findings import Diagnostics, check
 from pyrometer.guides.base import Guide, parameter, standard_log_density
-from pyrometer.guides.placed import Placed
 from pyrometer.guides.whitening import Mode
 
 _FLAT = 1e-5  # curvature below this share of the greatest is lost in float32's rounding
@@ -35,7 +35,7 @@ class Laplace(Guide):
 
     def finish(self) -> Diagnostics:
         def energy(shift: Tensor) -> Tensor:
-            return -self.space.log_density(Placed(self.space, self.mode(shift)))
+            return -self.space.log_density(Substitute(self.space, self.mode(shift)))
 
         hessian = torch.as_tensor(torch.autograd.functional.hessian(energy, self.shift.detach())).nan_to_num(0, 0, 0)
         curvatures, axes = torch.linalg.eigh((hessian + hessian.T) / 2)

@@ -9,10 +9,10 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor, nn
 
+from pyrometer.density.substitute import Substitute
 from pyrometer.errors import InputError
 from pyrometer.guides.base import AUXILIARY, Guide, Step
 from pyrometer.guides.full_rank import Gaussian
-from pyrometer.guides.placed import Placed
 from pyrometer.guides.whitening import Mode
 
 _CORRELATED_UP_TO = 40  # beyond this many latents, components keep the correlations that they start with
@@ -66,7 +66,7 @@ class Mixture(Guide):
     def objective(self, step: Step) -> Tensor:
         component = step.particle.long().reshape(1) % self.strata
         flat, log_q = self._draw_from(component)
-        elbo = self.space.log_density(Placed(self.space, flat), step.batches) - log_q
+        elbo = self.space.log_density(Substitute(self.space, flat), step.batches) - log_q
         return self.strata * self.logits.softmax(0).index_select(0, component)[0] * elbo
 
     def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
@@ -78,6 +78,6 @@ class Mixture(Guide):
     def sample_sites(self) -> tuple[dict[str, Tensor], Tensor]:
         component = next(self.chosen)
         flat, log_q = self._draw_from(component)
-        placed = self.space.constrain(flat)
+        substitute = self.space.constrain(flat)
         counted = self.logits.detach().log_softmax(0)[component][0]  # Pyro has added the component's own density
-        return placed.values, log_q - placed.log_jacobian - counted
+        return substitute.values, log_q - substitute.log_jacobian - counted

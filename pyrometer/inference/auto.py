@@ -5,14 +5,14 @@ from typing import ClassVar
 
 from pyrometer.data.records import stored
 from pyrometer.errors import Unsupported
-from pyrometer.inference.exact import Exact
+from pyrometer.inference.discrete.exact import Exact
 from pyrometer.inference.gibbs import Gibbs
+from pyrometer.inference.mcmc.metropolis import Metropolis
+from pyrometer.inference.mcmc.nuts import NUTS
 from pyrometer.inference.method import Context, Method, Outcome, explained
-from pyrometer.inference.metropolis import Metropolis
-from pyrometer.inference.nuts import NUTS
 from pyrometer.inference.problem import Problem
-from pyrometer.inference.svi import SVI
-from pyrometer.inference.target import space_of
+from pyrometer.inference.svi.method import SVI
+from pyrometer.inference.target.density import space_of
 
 _FINAL = {"improper", "interrupted", "model_raises", "one_batch"}  # which no other method would mend
 _REWEIGHED_UP_TO = 100  # latents; beyond that, importance weights are never even enough to pass a guide
@@ -59,9 +59,9 @@ class Auto:
         if default:
             return [default]
         space = space_of(problem, context)
-        if space.found.params and not (space.size or space.discrete):
+        if space.prototype.params and not (space.size or space.discrete):
             return [SVI("map")]
-        if space.found.params or space.short:
+        if space.prototype.params or space.short:
             first = "gumbel" if space.enumeration_fault() or not space.size else "normal"
             return [SVI(guide, tolerance=0.08) for guide in (first, "full_rank", "flow")]
         if not space.size and space.discrete:

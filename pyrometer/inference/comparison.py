@@ -17,7 +17,7 @@ from pyrometer.inference.method import Context, Method, identified
 from pyrometer.inference.problem import Problem
 from pyrometer.inference.runner import run
 from pyrometer.inference.scenario import Baseline
-from pyrometer.inference.target import space_of
+from pyrometer.inference.target.density import space_of
 
 _REFERENCES = ("exact", "nuts", "gibbs", "metropolis")  # methods that are right in the limit, best first
 FIGURES = [
@@ -184,7 +184,7 @@ def _on_equal_terms(fits: dict[str, Fit], problem: Problem, context: Context) ->
     if problem.scenario or not any(fit.params for fit in fits.values()):
         return fits
     with context.isolated():
-        names = sorted(space_of(problem, context).found.params)
+        names = sorted(space_of(problem, context).prototype.params)
     held = check(
         not names,
         "params_held",

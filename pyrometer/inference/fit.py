@@ -18,17 +18,17 @@ from pyrometer.diagnostics.convergence import labels, mixing, monte_carlo_error
 from pyrometer.diagnostics.findings import Diagnostics
 from pyrometer.diagnostics.labels import relabelled
 from pyrometer.errors import InputError, Unsupported, unknown
-from pyrometer.inference.identity import Settled
-from pyrometer.inference.inference_data import inference_data
-from pyrometer.inference.memory import Memory
+from pyrometer.inference.mcmc.sampler import Sampler
 from pyrometer.inference.method import Context, Method, explained
 from pyrometer.inference.posterior import Draws, Posterior, Sites
-from pyrometer.inference.predictive import predictive
 from pyrometer.inference.problem import Problem
-from pyrometer.inference.sampler import Sampler
 from pyrometer.inference.saving import save_fit
 from pyrometer.inference.scenario import Scenario
-from pyrometer.inference.turns import long_turn, turn
+from pyrometer.inference.state.turns import long_turn, turn
+from pyrometer.inference.workflow.identity import Settled
+from pyrometer.inference.workflow.inference_data import inference_data
+from pyrometer.inference.workflow.memory import Memory
+from pyrometer.inference.workflow.predictive import predictive
 
 _SUMMARY = ["mean", "sd", "q05", "q50", "q95"]
 

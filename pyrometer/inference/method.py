@@ -20,8 +20,8 @@ from pyrometer.diagnostics.labels import Symmetry, relabelled
 from pyrometer.errors import InputError, Unsupported
 from pyrometer.inference.posterior import Posterior, Sites
 from pyrometer.inference.problem import Problem
-from pyrometer.inference.symmetry import find_symmetries
-from pyrometer.inference.turns import give_way, turn
+from pyrometer.inference.state.turns import give_way, turn
+from pyrometer.inference.target.symmetry import find_symmetries
 
 Engine = Literal["auto", "traced", "plain", "pyro"]
 BAR_DELAY = 0.3  # seconds; work that is over sooner shows no bar
@@ -47,7 +47,7 @@ class Context:
     engine: Engine = "auto"
     progress: bool | None = None  # None: on a terminal or in a notebook
     absorbing: bool = False  # whether 0 × ∞ is 0, in the density and in its gradient
-    turns: Mapping[str, Tensor] = field(default_factory=dict)  # for latents on a circle: see `Space.turn`
+    rotations: Mapping[str, Tensor] = field(default_factory=dict)  # for latents on a circle: see `Space.rotate`
 
     def for_checks(self) -> "Context":
         """For work that Pyro has no own way of doing, and which `engine="pyro"` therefore leaves to the engine."""

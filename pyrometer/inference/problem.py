@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
+from pyrometer.density.priors import WithPriors
+from pyrometer.density.space import placing
 from pyrometer.errors import InputError
-from pyrometer.guides.space import placing
-from pyrometer.inference.moving import Mover
-from pyrometer.inference.priors import WithPriors
+from pyrometer.inference.state.devices import Mover
 
 
 class Problem:

@@ -10,11 +10,11 @@ import torch
 
 from pyrometer.errors import InputError, Unsupported
 from pyrometer.inference.fit import Fit
-from pyrometer.inference.memory import Memory
 from pyrometer.inference.method import Context, Method, Outcome, Refit, explained
 from pyrometer.inference.problem import Problem
-from pyrometer.inference.ranks import as_first_rank
-from pyrometer.inference.turns import long_turn
+from pyrometer.inference.state.turns import long_turn
+from pyrometer.inference.svi.distributed import as_first_rank
+from pyrometer.inference.workflow.memory import Memory
 
 _MIXED_DEVICES = re.compile(r"same device|is on CPU|torch\.cuda\.\w+.*should be the same|device type tensor to numpy")
 
@@ -66,7 +66,7 @@ def _attempt(problem: Problem, method: Method, context: Context) -> tuple[Outcom
         if refit.reason and engine == context.engine:
             raise Unsupported(f"{method.name} cannot be checked on this model, as {refit.reason}.") from None
         context, reason = (
-            replace(context, engine=engine, absorbing=refit.context.absorbing, turns=refit.context.turns),
+            replace(context, engine=engine, absorbing=refit.context.absorbing, rotations=refit.context.rotations),
             refit.reason,
         )
     outcome, final = _attempt(problem, method, context)

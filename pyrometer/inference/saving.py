@@ -8,9 +8,9 @@ from pyrometer.data.archive import read_archive, write_archive
 from pyrometer.data.files import PathLike
 from pyrometer.data.records import is_stored, stored
 from pyrometer.errors import InputError, Unsupported, unknown
-from pyrometer.inference.memory import Memory
 from pyrometer.inference.method import Context, Outcome
 from pyrometer.inference.problem import Problem
+from pyrometer.inference.workflow.memory import Memory
 
 _KEPT = ("diagnostics", "method", "scenario", "seconds", "check_seconds", "tier", "reason", "params")
 

@@ -13,12 +13,12 @@ from pyrometer.diagnostics.findings import Diagnostics, check
 from pyrometer.diagnostics.holdout import review_calibration
 from pyrometer.errors import InputError
 from pyrometer.guides import Guide
-from pyrometer.inference.approximation import Approximation, as_chain
 from pyrometer.inference.method import Context, Method, Outcome, reseed
 from pyrometer.inference.posterior import Draws
 from pyrometer.inference.problem import Problem
 from pyrometer.inference.scenario import Scenario
-from pyrometer.inference.svi import SVI
+from pyrometer.inference.svi.approximation import Approximation, as_chain
+from pyrometer.inference.svi.method import SVI
 from pyrometer.models.networks import Weights
 
 FOLDS = 5

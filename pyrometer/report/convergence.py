@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from pyrometer.errors import Unsupported
-from pyrometer.inference.sampler import Sampler
+from pyrometer.inference.mcmc.sampler import Sampler
 from pyrometer.report.colours import FAINT
 from pyrometer.report.style import key, panels, spaced, styled, text
 from pyrometer.report.view import Source, foremost, view_of

@@ -11,9 +11,9 @@ from pyrometer.diagnostics.labels import relabelled
 from pyrometer.errors import InputError, Unsupported
 from pyrometer.inference.comparison import Comparison
 from pyrometer.inference.fit import Fit
+from pyrometer.inference.mcmc.sampler import Sampler
 from pyrometer.inference.method import identified
 from pyrometer.inference.posterior import Sites
-from pyrometer.inference.sampler import Sampler
 from pyrometer.report.colours import colours_of
 
 

@@ -11,7 +11,7 @@ from pyro.nn import PyroModule, PyroSample
 import pyrometer as pmr
 from pyrometer.inference.engine import Batched, replay
 from pyrometer.inference.method import Context
-from pyrometer.inference.target import Target, space_of
+from pyrometer.inference.target.density import Target, space_of
 from tests import zoo
 from tests.saved.small import SMALL, answer
 

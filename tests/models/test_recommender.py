@@ -15,8 +15,8 @@ from pyrometer.diagnostics.convergence import mixing
 from pyrometer.diagnostics.findings import Diagnostics
 from pyrometer.errors import InputError
 from pyrometer.inference.gibbs import Gibbs
+from pyrometer.inference.mcmc.nuts import NUTS
 from pyrometer.inference.method import Context
-from pyrometer.inference.nuts import NUTS
 from pyrometer.inference.runner import run
 from pyrometer.models.recommender.model import factorisation
 from pyrometer.models.recommender.ridge import Normals, Ratings

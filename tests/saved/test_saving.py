@@ -21,7 +21,7 @@ from scipy import stats
 import pyrometer as pmr
 from pyrometer.api import ALL_METHODS
 from pyrometer.data.archive import read_archive, write_archive
-from pyrometer.inference.memory import Memory
+from pyrometer.inference.workflow.memory import Memory
 from pyrometer.models import SCENARIOS
 from tests import zoo
 from tests.saved import remake, small

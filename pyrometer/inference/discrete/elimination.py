@@ -13,7 +13,7 @@ import numpy as np
 
 from pyrometer.inference.discrete.factors import Factor
 
-Step = tuple[int, Factor]  # a variable, and its probabilities given the rest of the factor's scope
+Eliminated = tuple[int, Factor]  # a variable, and its probabilities given the rest of the factor's scope
 MOST_NEIGHBOURS = 40  # no table over more variables fits in memory
 
 
@@ -62,7 +62,7 @@ def ordering(
     return order, total
 
 
-def eliminate(factors: Iterable[Factor], order: list[int], sizes: np.ndarray) -> tuple[list[Step], np.ndarray]:
+def eliminate(factors: Iterable[Factor], order: list[int], sizes: np.ndarray) -> tuple[list[Eliminated], np.ndarray]:
     """Each variable's conditional, in `order`, and each chain's log of the total weight."""
     rank = {variable: place for place, variable in enumerate(order)}
     buckets: dict[int | None, list[Factor]] = defaultdict(list)
@@ -86,7 +86,7 @@ def eliminate(factors: Iterable[Factor], order: list[int], sizes: np.ndarray) ->
     return steps, sum((factor.table for factor in buckets[None]), np.zeros(1))
 
 
-def sample(steps: Sequence[Step], states: np.ndarray, random: np.random.Generator) -> None:
+def sample(steps: Sequence[Eliminated], states: np.ndarray, random: np.random.Generator) -> None:
     """Overwrite the eliminated variables of each row of `states` with a joint draw."""
     rows = np.arange(len(states))
     for variable, factor in reversed(steps):
@@ -96,7 +96,7 @@ def sample(steps: Sequence[Step], states: np.ndarray, random: np.random.Generato
         states[:, variable] = (below[:, :-1] <= random.random((len(rows), 1)) * below[:, -1:]).sum(1)
 
 
-def marginals(steps: Sequence[Step]) -> dict[int, np.ndarray]:
+def marginals(steps: Sequence[Eliminated]) -> dict[int, np.ndarray]:
     """Each variable's probabilities. A step's other variables all lie in the scope of the next to go."""
     rank = {variable: place for place, (variable, _) in enumerate(steps)}
     joints: dict[int, Factor] = {}

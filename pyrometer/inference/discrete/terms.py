@@ -19,15 +19,15 @@ from torch import Tensor
 from torch.distributions import Bernoulli, Categorical, Independent, biject_to, constraints
 from torch.utils._pytree import tree_leaves
 
+from pyrometer.density.arithmetic import Arithmetic
+from pyrometer.density.influence import Influence
+from pyrometer.density.joint import as_numbers, is_deterministic, is_reparameterised
+from pyrometer.density.plates import rows
+from pyrometer.density.space import Space
+from pyrometer.density.substitute import comes_and_goes
+from pyrometer.density.supports import bounds, inside, misstates_support, unwrapped
+from pyrometer.density.tails import least_probability
 from pyrometer.errors import Unsupported
-from pyrometer.guides.arithmetic import Arithmetic
-from pyrometer.guides.influence import Influence
-from pyrometer.guides.joint import as_numbers, is_deterministic, is_reparameterised
-from pyrometer.guides.placed import comes_and_goes
-from pyrometer.guides.plates import rows
-from pyrometer.guides.space import Space
-from pyrometer.guides.supports import bounds, inside, misstates_support, unwrapped
-from pyrometer.guides.tails import least_probability
 from pyrometer.inference.problem import Problem
 
 Values = Mapping[str, Tensor]
@@ -80,7 +80,13 @@ class Terms:
         self.maybe: dict[str, frozenset[str]] = {}
         self.derived: list[str] = []
         self.count, self.width, self.batched = 0, 0, True
-        with torch.no_grad(), rows(), Arithmetic("mixed"), _Survey(self, skip, double) as survey, survey.influence:
+        with (
+            torch.no_grad(),
+            rows(),
+            Arithmetic("mixed"),
+            _Prototype(self, skip, double) as recorder,
+            recorder.influence,
+        ):
             self.problem()
 
     def values(self, state: Tensor) -> dict[str, Tensor]:
@@ -147,7 +153,7 @@ class Terms:
         return {name: torch.stack([run[name] for run in runs]).numpy(force=True) for name in runs[0]}
 
 
-class _Survey(Messenger):
+class _Prototype(Messenger):
     """Fills in a `Terms` during one run of its model."""
 
     def __init__(self, terms: Terms, skip: frozenset[str], double: bool) -> None:

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pyrometer.inference.engine.bundle import Bundle, Layout
 from pyrometer.inference.engine.collector import uncollected
 from pyrometer.inference.engine.compiler import Compiled, listed
 from pyrometer.inference.engine.graph import Graph, Untraceable
 from pyrometer.inference.engine.noise import Supply, surveyed
+from pyrometer.inference.engine.packed import Layout, Packed
 from pyrometer.inference.engine.plain import Plain, is_fault
 from pyrometer.inference.engine.probes import Probes, of_chain
 from pyrometer.inference.engine.replay import Replayed
@@ -67,8 +67,8 @@ class Batched:
     """`fn`, written for one chain, run on many.
 
     `fn` takes and returns tensors, or dicts or NamedTuples of tensors, with floats in float64. It may take
-    gradients and draw random numbers. Call it with tensors shaped (chains, ...) or with `Bundle`s; it returns a
-    `Bundle`. The first call traces, compiles and checks, so its chains should differ from one another, and later
+    gradients and draw random numbers. Call it with tensors shaped (chains, ...) or with `Packed`s; it returns a
+    `Packed`. The first call traces, compiles and checks, so its chains should differ from one another, and later
     calls must keep its shapes. `chains=` is needed only when every argument is shared.
 
     `engine` is the fastest tier to try: "auto", "traced" or "plain". After the first call `tier` is the one in
@@ -90,7 +90,7 @@ class Batched:
         self._watched: _Candidate | None = None
         self.supply: Supply | None = None
 
-    def __call__(self, *args: Tensor | Bundle, chains: int = 0) -> Bundle:
+    def __call__(self, *args: Tensor | Packed, chains: int = 0) -> Packed:
         flats, chains = self._flats(args, chains)
         if self._program is None:
             with uncollected():  # tracing keeps all that it makes, and passes over that cost a third of its time
@@ -102,12 +102,12 @@ class Batched:
             flat = program(inputs if self.supply else flats, chains)
         if _tapes:
             _tapes[-1].append(Taped(self._program, flats, flat, self.supply))
-        return Bundle(self._plain.gives, flat)
+        return Packed(self._plain.gives, flat)
 
-    def plain(self, *args: Tensor | Bundle, chains: int = 0) -> Bundle:
+    def plain(self, *args: Tensor | Packed, chains: int = 0) -> Packed:
         """`fn` itself on each chain that is not idle, whatever the tier. Its exceptions come through."""
         flat = self._plain(*self._flats(args, chains), strict=True)
-        return Bundle(self._plain.gives, flat)
+        return Packed(self._plain.gives, flat)
 
     @property
     def is_pure(self) -> bool:
@@ -125,13 +125,13 @@ class Batched:
     def _with_noise(self, flats: list[Tensor], chains: int) -> list[Tensor]:
         return [*flats, *self.supply.take(chains, flats[0].device)] if self.supply else flats
 
-    def _flats(self, args: Sequence[Tensor | Bundle], chains: int) -> tuple[list[Tensor], int]:
-        flats = [(arg if type(arg) is Bundle else Bundle.of(arg)).flat for arg in args]
+    def _flats(self, args: Sequence[Tensor | Packed], chains: int) -> tuple[list[Tensor], int]:
+        flats = [(arg if type(arg) is Packed else Packed.of(arg)).flat for arg in args]
         for flat in flats:
             if not chains and flat.ndim == 2:
                 chains = flat.shape[1]
         if self._program is None:
-            self._plain.takes = [arg.layout if isinstance(arg, Bundle) else Layout.of(arg, leading=1) for arg in args]
+            self._plain.takes = [arg.layout if isinstance(arg, Packed) else Layout.of(arg, leading=1) for arg in args]
         return flats, chains
 
     def _choose(self, flats: list[Tensor], chains: int) -> Program:
@@ -200,7 +200,7 @@ class Batched:
                 raise Untraceable(_UNFAITHFUL)
         self._watch(candidate, probes, got)
         if compiled:
-            program, may_fault = self._use(compiled), graph.guarded or bool(compiled.listing.left_to_torch)
+            program, may_fault = self._use(compiled), graph.guarded or bool(compiled.ir_module.left_to_torch)
         else:
             self.tier, self.work = "traced", sum(output.numel for call in graph.calls for output in call.outputs)
             program, may_fault = Replayed(traced) if inputs[0].is_cuda else traced, True

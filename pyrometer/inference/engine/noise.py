@@ -105,7 +105,7 @@ class Noise(Interceptor):
         return (d * accepted).log() + self.uniform(d).log() / shape
 
 
-class _Survey(Noise):
+class _Prototype(Noise):
     """Notes the generator's state at each draw that is not from the global stream."""
 
     def __init__(self) -> None:
@@ -121,11 +121,11 @@ class _Survey(Noise):
 
 def surveyed(run: Callable[[], object]) -> tuple[list[int], set[int]]:
     """How much of each stream `run` takes, and which of its draws start from the same state at every run."""
-    with marked(), _Survey() as first:
+    with marked(), _Prototype() as first:
         run()
     if not first.states:
         return first.counts, set()
-    with marked(), _Survey() as second:
+    with marked(), _Prototype() as second:
         run()
     seeded = {number for number, state in first.states.items() if second.states.get(number) == state}
     with marked(), Noise(seeded=seeded) as counter:

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from pyrometer.errors import InputError
-from pyrometer.inference.engine.bundle import Layout
 from pyrometer.inference.engine.noise import Noise
+from pyrometer.inference.engine.packed import Layout
 from pyrometer.inference.engine.probes import of_chain
 from pyrometer.inference.engine.seeding import Reseeding
 

@@ -7,7 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from pyrometer.inference.engine.bundle import Layout
+from pyrometer.inference.engine.packed import Layout
 
 TOLERANCE = {torch.float32: 1e-3, torch.float64: 1e-7}
 

@@ -15,11 +15,11 @@ from scipy.sparse.csgraph import connected_components
 
 from pyrometer.diagnostics.findings import Diagnostics, check
 from pyrometer.errors import InputError
-from pyrometer.inference.discrete.elimination import Step, eliminate, ordering, sample
+from pyrometer.inference.discrete.elimination import Eliminated, eliminate, ordering, sample
 from pyrometer.inference.discrete.factors import Factor, log_weight
 from pyrometer.inference.discrete.terms import Terms
+from pyrometer.inference.mcmc.sampler import Chains, Plan, Record
 from pyrometer.inference.posterior import Sites
-from pyrometer.inference.sampler import Chains, Plan, Record
 
 EXPLORING_SWEEPS = 40
 STRONG = 50  # a factor whose weights differ by more than this ratio holds its variables together
@@ -48,7 +48,7 @@ class BlockedChains(Chains):
                 self.touching[variable].append(place)
         self.blocks = [self._block(each, 2**62) for each in blocks] if blocks else self._cover(block_size)
         self.states = self.random.integers(terms.sizes, size=(chains, terms.width))
-        self.whole: list[Step] | None = None
+        self.whole: list[Eliminated] | None = None
 
     def warm_up(self, sweeps: int) -> None:
         """Anneal from independent random states, so that chains settle in whatever islands there are."""

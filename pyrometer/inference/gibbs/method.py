@@ -16,11 +16,11 @@ from pyrometer.inference.discrete.terms import Terms
 from pyrometer.inference.gibbs.blocked import BlockedChains
 from pyrometer.inference.gibbs.sitewise import Conditional, SitewiseChains
 from pyrometer.inference.gibbs.within import within
+from pyrometer.inference.mcmc.metropolis import Metropolis
+from pyrometer.inference.mcmc.nuts import NUTS
+from pyrometer.inference.mcmc.sampler import Chains, Sampler
 from pyrometer.inference.method import Context, Outcome
-from pyrometer.inference.metropolis import Metropolis
-from pyrometer.inference.nuts import NUTS
 from pyrometer.inference.problem import Problem
-from pyrometer.inference.sampler import Chains, Sampler
 
 
 class Conditionals(Chains, Protocol):

@@ -17,9 +17,9 @@ from pyrometer.diagnostics.findings import Diagnostics, check
 from pyrometer.errors import InputError
 from pyrometer.inference.discrete.structure import colours
 from pyrometer.inference.discrete.terms import Terms, Values
-from pyrometer.inference.engine import Batched, Bundle
+from pyrometer.inference.engine import Batched, Packed
+from pyrometer.inference.mcmc.sampler import Chains, Record
 from pyrometer.inference.posterior import Sites
-from pyrometer.inference.sampler import Chains, Record
 
 Conditional = Callable[[Values], Distribution]
 LONGEST_STEP = 200.0  # of a count
@@ -149,7 +149,7 @@ class SitewiseChains(Chains):
     @torch.no_grad()
     def _terms(self, states: np.ndarray, rest: Values) -> np.ndarray:
         """As (term, state)."""
-        return np.maximum(self.density(torch.from_numpy(states), Bundle.of(rest)).flat.numpy(), IMPOSSIBLE)
+        return np.maximum(self.density(torch.from_numpy(states), Packed.of(rest)).flat.numpy(), IMPOSSIBLE)
 
     def _chain(self, chain: int) -> Values:
         discrete = self.terms.values(torch.from_numpy(self.states[chain]))

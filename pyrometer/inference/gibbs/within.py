@@ -9,23 +9,23 @@ from torch import Tensor
 
 from pyrometer.diagnostics.findings import Diagnostics
 from pyrometer.inference.discrete.terms import Values
-from pyrometer.inference.engine import Batched, Bundle
+from pyrometer.inference.engine import Batched, Packed
 from pyrometer.inference.gibbs.sitewise import SitewiseChains
+from pyrometer.inference.mcmc.metropolis import Metropolis, Walk, WalkChains, best_acceptance, walk_iterations
+from pyrometer.inference.mcmc.nuts import NUTS, NutsChains
+from pyrometer.inference.mcmc.sampler import Chains, Record
 from pyrometer.inference.method import Context
-from pyrometer.inference.metropolis import Metropolis, Walk, WalkChains, best_acceptance, walk_iterations
-from pyrometer.inference.nuts import NUTS, NutsChains
 from pyrometer.inference.posterior import Sites
 from pyrometer.inference.problem import Problem
-from pyrometer.inference.sampler import Chains, Record
-from pyrometer.inference.target import Evaluation, Target, space_of
+from pyrometer.inference.target.density import Evaluation, Target, space_of
 
 
-class Remainder(Target):
+class ConditionalTarget(Target):
     """The density of the continuous sites that `others` does not draw, given those that it does."""
 
     def __init__(self, others: SitewiseChains, context: Context) -> None:
         terms, given = others.terms, others.given()
-        self.others, self.given = others, Bundle.of(given)
+        self.others, self.given = others, Packed.of(given)
         self.held = {name: values[0] for name, values in given.items()}
         model = poutine.condition(terms.problem.model, self.held)
         space = space_of(Problem(model, *terms.problem.args, **terms.problem.kwargs), context)
@@ -42,26 +42,26 @@ class Remainder(Target):
         self.position = Batched(self._position_given, context.engine)
 
     @property
-    def conditions(self) -> tuple[Bundle, ...]:
+    def conditions(self) -> tuple[Packed, ...]:
         return self.centring, self.given
 
-    def probed(self, positions: Tensor) -> Bundle:
+    def probed(self, positions: Tensor) -> Packed:
         """Given the first chain's values of the other sites."""
         return self.evaluate(
-            positions, self.centring, Bundle(self.given.layout, self.given.flat[:, [0] * len(positions)])
+            positions, self.centring, Packed(self.given.layout, self.given.flat[:, [0] * len(positions)])
         )
 
     def traced(self, position: Tensor, space: Any = None) -> Any:
         self._hold({name: values[0] for name, values in self.given.unpack().items()})
         return super().traced(position, space)
 
-    def alternate(self, state: Bundle) -> Bundle:
+    def alternate(self, state: Packed) -> Packed:
         """Sweep the other sites given `state`, and evaluate the same continuous values under the result."""
         position, others = state.position, self.others
         values = self.values(position, *self.conditions)
         others.rest |= {name: each.to(others.rest[name].dtype) for name, each in values.unpack().items()}
         others.sweep()
-        self.given = Bundle.of(others.given())
+        self.given = Packed.of(others.given())
         return self(self.position(values, self.given) if self.moving else position)
 
     def _hold(self, given: Values) -> None:
@@ -85,9 +85,9 @@ class _Alternating:
     """Makes every transition of a kernel, in warm-up too, alternate with a sweep of the other sites."""
 
     target: Any
-    state: Bundle
+    state: Packed
 
-    def move(self, state: Bundle, step_size: Bundle, metric: Bundle, depth_cut: int) -> tuple[Bundle, Tensor]:
+    def move(self, state: Packed, step_size: Packed, metric: Packed, depth_cut: int) -> tuple[Packed, Tensor]:
         return self._kernel().move(self.target.alternate(state), step_size, metric, depth_cut)
 
     def step(self) -> Record:
@@ -117,7 +117,7 @@ def within(kernel: NUTS | Metropolis, others: SitewiseChains, context: Context) 
     """Warmed-up chains in which `kernel` draws the continuous sites that `others` does not."""
     others.warm_up(2)
     others.leave_the_impossible()  # where the kernel could not start
-    target = Remainder(others, context)
+    target = ConditionalTarget(others, context)
     state = target.starts(len(others.states))
     if isinstance(kernel, NUTS):
         return _Nuts(kernel, target, state)

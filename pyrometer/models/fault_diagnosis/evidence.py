@@ -7,8 +7,8 @@ import numpy as np
 from pyrometer.data.network import Network
 from pyrometer.errors import InputError, unknown
 from pyrometer.inference.discrete.elimination import eliminate, ordering
+from pyrometer.inference.discrete.exact import MOST_ENTRIES
 from pyrometer.inference.discrete.factors import Factor
-from pyrometer.inference.exact import MOST_ENTRIES
 
 
 def match(kind: str, given: object, known: tuple[str, ...]) -> str:

@@ -15,7 +15,7 @@ from pyrometer.data.network import Network, Node, ordered
 from pyrometer.data.records import stored
 from pyrometer.data.tables import read_table
 from pyrometer.errors import InputError
-from pyrometer.inference.exact import Exact
+from pyrometer.inference.discrete.exact import Exact
 from pyrometer.inference.fit import Fit
 from pyrometer.inference.gibbs import Gibbs
 from pyrometer.inference.method import Context, Method

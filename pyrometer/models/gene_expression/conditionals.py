@@ -15,8 +15,8 @@ from torch.distributions import HalfCauchy, Normal
 
 from pyrometer.diagnostics.findings import Diagnostics
 from pyrometer.inference.gibbs import Conditionals
+from pyrometer.inference.mcmc.sampler import Plan, Record
 from pyrometer.inference.method import Context
-from pyrometer.inference.sampler import Plan, Record
 from pyrometer.models.gene_expression.exchange import Exchange, log_half_cauchy, variances
 from pyrometer.models.restatement import Values
 

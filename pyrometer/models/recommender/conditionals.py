@@ -14,8 +14,8 @@ from torch.distributions import Gamma
 
 from pyrometer.diagnostics.findings import Diagnostics
 from pyrometer.inference.gibbs import Conditionals
+from pyrometer.inference.mcmc.sampler import Plan, Record
 from pyrometer.inference.method import Context
-from pyrometer.inference.sampler import Plan, Record
 from pyrometer.models.recommender import model
 from pyrometer.models.recommender.conjugate import SHARED, SIDES
 from pyrometer.models.recommender.ridge import Normals, Ratings

@@ -12,18 +12,18 @@ import torch
 from pyrometer.data.columns import as_numbers, column, has_column
 from pyrometer.data.records import stored
 from pyrometer.data.splits import Split, split_at_random
+from pyrometer.density.priors import WithPriors
 from pyrometer.diagnostics import scores
 from pyrometer.diagnostics.findings import Diagnostics, check
 from pyrometer.errors import InputError
 from pyrometer.inference.fit import Fit
 from pyrometer.inference.gibbs import Gibbs
 from pyrometer.inference.method import Context, Method
-from pyrometer.inference.moving import Mover
 from pyrometer.inference.posterior import Posterior, Sites
-from pyrometer.inference.priors import WithPriors
 from pyrometer.inference.problem import Problem
 from pyrometer.inference.scenario import Baseline, Scenario
-from pyrometer.inference.svi import SVI
+from pyrometer.inference.state.devices import Mover
+from pyrometer.inference.svi.method import SVI
 from pyrometer.models.gaussian import COLUMNS, Gaussians, point_scores
 from pyrometer.models.recommender import model, simulate
 from pyrometer.models.recommender.baseline import least_squares

@@ -17,7 +17,7 @@ from pyro.poutine.util import site_is_subsample
 from torch.distributions import Distribution, Normal, transform_to
 
 from pyrometer.errors import InputError
-from pyrometer.inference.turns import turn
+from pyrometer.inference.state.turns import turn
 from pyrometer.models.regression.terms.formula import Formula
 
 TARGET, OTHERS = "(target)", "(others)"

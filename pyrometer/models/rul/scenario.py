@@ -24,7 +24,7 @@ from pyrometer.inference.method import Context, Method
 from pyrometer.inference.posterior import Posterior, Sites
 from pyrometer.inference.problem import Problem
 from pyrometer.inference.scenario import Baseline, Scenario
-from pyrometer.inference.svi import SVI
+from pyrometer.inference.svi.method import SVI
 from pyrometer.models.ensemble import Fold, ensembles, held_out
 from pyrometer.models.gaussian import COLUMNS
 from pyrometer.models.networks import architecture, weight_draws

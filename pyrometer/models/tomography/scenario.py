@@ -16,14 +16,14 @@ from pyrometer.data.splits import split_at_random
 from pyrometer.data.tilts import TiltSeries, check_voxels, read_angles, read_mrc, read_series, write_mrc
 from pyrometer.diagnostics import scores
 from pyrometer.errors import InputError, unknown
-from pyrometer.inference.exact import Exact
+from pyrometer.inference.discrete.exact import Exact
+from pyrometer.inference.mcmc.nuts import NUTS
+from pyrometer.inference.mcmc.sgld import SGLD
 from pyrometer.inference.method import Method
-from pyrometer.inference.nuts import NUTS
 from pyrometer.inference.posterior import Posterior, Sites
 from pyrometer.inference.problem import Problem
 from pyrometer.inference.scenario import Baseline, Scenario
-from pyrometer.inference.sgld import SGLD
-from pyrometer.inference.svi import SVI
+from pyrometer.inference.svi.method import SVI
 from pyrometer.models.gaussian import COLUMNS, Gaussians, point_scores
 from pyrometer.models.restatement import gaussians, laws_at
 from pyrometer.models.tomography import model, simulate

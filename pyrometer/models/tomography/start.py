@@ -12,17 +12,17 @@ import torch
 from scipy.optimize import minimize
 from torch import Tensor
 
+from pyrometer.density.space import Substitute
 from pyrometer.diagnostics.findings import Diagnostics, check
 from pyrometer.errors import InputError
-from pyrometer.guides.space import Placed
-from pyrometer.inference.exact import Exact
+from pyrometer.inference.discrete.exact import Exact
+from pyrometer.inference.mcmc.sampler import FEWEST_EFFECTIVE
+from pyrometer.inference.mcmc.sgld import SGLD
 from pyrometer.inference.method import Context, Method, Outcome
 from pyrometer.inference.posterior import Draws
 from pyrometer.inference.problem import Problem
-from pyrometer.inference.sampler import FEWEST_EFFECTIVE
-from pyrometer.inference.sgld import SGLD
-from pyrometer.inference.svi import SVI
-from pyrometer.inference.target import space_of
+from pyrometer.inference.svi.method import SVI
+from pyrometer.inference.target.density import space_of
 from pyrometer.models.restatement import Values, departures, refusal
 from pyrometer.models.tomography import model
 from pyrometer.models.tomography.cosines import from_waves, to_waves
@@ -50,7 +50,7 @@ class Waves:
     def forward(self, u: Tensor) -> Tensor:
         return from_waves(self.scale.to(u) * self._mixed(u.unflatten(-1, self.scale.shape))).flatten(-3)
 
-    def pull(self, gradient: Tensor) -> Tensor:
+    def transposed(self, gradient: Tensor) -> Tensor:
         waves = to_waves(gradient.unflatten(-1, self.scale.shape))
         return self._mixed(self.scale.to(gradient) * waves).flatten(-3)
 
@@ -111,7 +111,7 @@ def _differentiated(problem: Problem, context: Context) -> Gradient:
 
     def gradient_of(flat: Tensor) -> tuple[float, Tensor]:
         flat = flat.detach().to(space.device).requires_grad_()
-        value = space.log_density(Placed(space, flat))
+        value = space.log_density(Substitute(space, flat))
         return value.item(), torch.autograd.grad(value, flat)[0].cpu()
 
     return gradient_of
@@ -122,7 +122,7 @@ def _measured(gradient_of: Gradient, centre: Tensor, waves: Waves) -> Waves:
     for count in (_PROBES // 3, _PROBES):
         moves = (waves.forward(torch.randn_like(centre).sign()) for _ in range(count))
         changes = (gradient_of(centre - move)[1] - gradient_of(centre + move)[1] for move in moves)
-        squares = sum(waves.pull(change).square() for change in changes)
+        squares = sum(waves.transposed(change).square() for change in changes)
         curvature = torch.as_tensor(squares / count).sqrt().reshape(waves.scale.shape) / 2
         if not curvature.isfinite().all():
             raise InputError("The prior's gradient is not finite. Look in the energy for a root or a log of 0.")
@@ -140,7 +140,7 @@ def _coupled(gradient_of: Gradient, centre: Tensor, waves: Waves) -> Waves:
     for z, x in np.ndindex(*sides):
         move = torch.zeros_like(waves.scale)
         move[z, :, x] = 1
-        response = waves.pull(level - gradient_of(centre + waves.forward(move.flatten()))[1])
+        response = waves.transposed(level - gradient_of(centre + waves.forward(move.flatten()))[1])
         columns.append(response.reshape(shape)[:_LONG, :, :_LONG].transpose(0, 1).flatten(1))
     curvatures, axes = torch.linalg.eigh(torch.stack(columns, -1))
     blocks = axes * curvatures.clamp(min=1e-6).rsqrt()[:, None] @ axes.mT
@@ -150,7 +150,7 @@ def _coupled(gradient_of: Gradient, centre: Tensor, waves: Waves) -> Waves:
 def _mode(gradient_of: Gradient, waves: Waves) -> tuple[Tensor, bool]:
     def descent(u: np.ndarray) -> tuple[float, np.ndarray]:
         value, gradient = gradient_of(waves.forward(torch.from_numpy(u)))
-        return -value, -waves.pull(gradient).numpy()
+        return -value, -waves.transposed(gradient).numpy()
 
     start = 1e-3 * torch.randn(waves.scale.numel(), dtype=torch.float64).numpy()  # off any kink at 0
     options = {"maxiter": _ITERATIONS, "maxcor": 6, "gtol": 0.02, "ftol": 0}

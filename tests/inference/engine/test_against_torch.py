@@ -38,9 +38,9 @@ def traced(fn):
 
 def compiled(fn):
     """With no tier to step down to."""
-    listing = listed(traced(fn), 8)
-    assert set(listing.left_to_torch) <= WITHOUT_RULES
-    return Compiled(listing)
+    ir_module = listed(traced(fn), 8)
+    assert set(ir_module.left_to_torch) <= WITHOUT_RULES
+    return Compiled(ir_module)
 
 
 def flat(fn, points):

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import pyrometer as pmr
-from pyrometer.inference.engine import Batched, Bundle
+from pyrometer.inference.engine import Batched, Packed
 from pyrometer.inference.engine.compiler import jit, pointwise
 
 X = torch.randn(8, 3, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
@@ -130,7 +130,7 @@ def test_a_chains_result_does_not_depend_on_the_others_or_on_threads(monkeypatch
 def test_compiled_draws_have_their_distributions_moments(family):
     torch.manual_seed(0)
     batched = Batched(lambda _: family.sample((500,)))
-    draws = batched(Bundle.shared(X), chains=80).value.flatten(0, 1)
+    draws = batched(Packed.shared(X), chains=80).value.flatten(0, 1)
     assert batched.tier == "compiled"
     assert ((draws.mean(0) - family.mean).abs() < 4 * family.stddev / 200).all()
     assert ((draws.std(0) / family.stddev - 1).abs() < 0.04).all()
@@ -150,5 +150,5 @@ def test_compiled_draws_have_their_distributions_moments(family):
 def test_large_results_that_all_chains_share_serve_every_use(use):
     shared, x = torch.randn(70, 70, dtype=torch.float64), torch.randn(16, 70, dtype=torch.float64)
     batched = Batched(lambda x, shared: use(shared.tanh(), x))
-    torch.testing.assert_close(batched(x, Bundle.shared(shared)).value, torch.stack([use(shared.tanh(), v) for v in x]))
+    torch.testing.assert_close(batched(x, Packed.shared(shared)).value, torch.stack([use(shared.tanh(), v) for v in x]))
     assert batched.tier == "compiled"

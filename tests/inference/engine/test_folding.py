@@ -7,7 +7,7 @@ import torch
 
 import pyrometer as pmr
 from pyrometer.inference.method import Context
-from pyrometer.inference.target import Target, space_of
+from pyrometer.inference.target.density import Target, space_of
 
 ROWS = 3000
 random = torch.Generator().manual_seed(0)

@@ -119,7 +119,7 @@ def test_operation_matches_torch(name, engine, tier):
     batched(first)
     assert (batched.tier, engine == "auto" and batched.reason) in [(tier, ""), (tier, False)]
     if engine == "auto":
-        left = set(batched._program.listing.left_to_torch)
+        left = set(batched._program.ir_module.left_to_torch)
         assert left == LEFT_IN_GRADIENT.get(name, set()) if name in COMPILED else left
     got = batched(later).unpack()
     for chain, x in enumerate(later):

@@ -7,13 +7,13 @@ arithmetic depends on how many others run beside it. The stages:
     rules, pointwise   what each ATen operation means, as statements over loops (`lowering`)
     schedule           which statements share a loop, and where their buffers live
     emit, matrix       loops as LLVM text, written with `code` and `special`
-    listing            the whole program's text, and where its constants and inputs lie
+    ir_module            the whole program's text, and where its constants and inputs lie
     jit, program       LLVM's machine code, cached on `disk`, and the calls into it
 
 An operation with no rule is left to torch, between two stretches of compiled code.
 """
 
-from pyrometer.inference.engine.compiler.listing import Listing, listed
+from pyrometer.inference.engine.compiler.ir_module import IRModule, listed
 from pyrometer.inference.engine.compiler.program import Compiled
 
-__all__ = ["Compiled", "Listing", "listed"]
+__all__ = ["Compiled", "IRModule", "listed"]

@@ -12,36 +12,36 @@ import torch
 from torch import Tensor
 
 from pyrometer.inference.engine.compiler import jit
-from pyrometer.inference.engine.compiler.listing import WORTH_A_THREAD, Listing
+from pyrometer.inference.engine.compiler.ir_module import WORTH_A_THREAD, IRModule
 from pyrometer.inference.engine.traced import EVERY_CHAIN
 
 
 class Compiled:
-    """Runs a listing on inputs of shape (size, chains), or (size,) where shared. Returns (size, chains).
+    """Runs an IR module on inputs of shape (size, chains), or (size,) where shared. Returns (size, chains).
 
     Chains run in groups of a vector's width. A heavy graph's groups are shared among torch's number of threads,
     which no chain's result depends on.
     """
 
-    def __init__(self, listing: Listing) -> None:
-        self.listing, self.size, self.lanes, self.work = listing, listing.size, listing.lanes, listing.work
-        self.varying = [True, *(varies for _, varies in listing.inputs)]
+    def __init__(self, ir_module: IRModule) -> None:
+        self.ir_module, self.size, self.lanes, self.work = ir_module, ir_module.size, ir_module.lanes, ir_module.work
+        self.varying = [True, *(varies for _, varies in ir_module.inputs)]
         self.blank = torch.empty(0, dtype=torch.float64, device="cpu")
-        self.arenas = [self.blank.new_empty(listing.arena_size + 1, self.lanes)]  # one for each thread
+        self.arenas = [self.blank.new_empty(ir_module.arena_size + 1, self.lanes)]  # one for each thread
         self.pool: ThreadPoolExecutor | None = None
         self.faulted: dict[int, set[int]] = defaultdict(set)  # lanes, by their arena's address
-        self.engine = jit.load(listing.text)
+        self.engine = jit.load(ir_module.text)
         signature = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * (3 + len(self.varying)))
         self.stages: list[Callable[..., None]] = [
             signature(self.engine.get_function_address(stage))
             if isinstance(stage, str)
             else partial(_on_arena, stage, self.arenas, self.faulted)
-            for stage in listing.stages
+            for stage in ir_module.stages
         ]
-        if listing.left_to_torch:
+        if ir_module.left_to_torch:
             self.stages.append(partial(_blank_faulted, self.faulted, self.size, self.lanes))
         self.usual = self._shapes(self.lanes)
-        self.first = (self.arenas[0].data_ptr(), listing.constants.data_ptr())
+        self.first = (self.arenas[0].data_ptr(), ir_module.constants.data_ptr())
 
     def __call__(self, inputs: Sequence[Tensor], chains: int) -> Tensor:
         if chains == self.lanes and [flat.shape for flat in inputs] == self.usual:  # a sampler's inner loop
@@ -73,10 +73,10 @@ class Compiled:
         return tensors[0]
 
     def _shapes(self, chains: int) -> list[tuple[int, ...]]:
-        return [(size, chains) if varies else (size,) for size, varies in self.listing.inputs]
+        return [(size, chains) if varies else (size,) for size, varies in self.ir_module.inputs]
 
     def _run(self, tensors: Sequence[Tensor], chains: int, thread: int, groups: Iterator[int]) -> None:
-        arena, constants = self.arenas[thread].data_ptr(), self.listing.constants.data_ptr()
+        arena, constants = self.arenas[thread].data_ptr(), self.ir_module.constants.data_ptr()
         pointers = [tensor.data_ptr() for tensor in tensors]
         for group in groups:
             shift = 8 * self.lanes * group

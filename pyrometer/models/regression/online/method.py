@@ -11,8 +11,8 @@ from pyrometer.data.records import stored
 from pyrometer.diagnostics.agreement import TOLERANCE, agreement, review_agreement
 from pyrometer.diagnostics.findings import Diagnostics, check
 from pyrometer.errors import Unsupported
+from pyrometer.inference.mcmc.nuts import NUTS
 from pyrometer.inference.method import Context, Method, Outcome, identified
-from pyrometer.inference.nuts import NUTS
 from pyrometer.inference.problem import Problem
 from pyrometer.models.regression.moments import Moments
 from pyrometer.models.regression.online.expansion import Remainder

@@ -1,0 +1,1 @@
+"""A Pyro model as a log density over one flat unconstrained vector."""

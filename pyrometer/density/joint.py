@@ -1,0 +1,201 @@
+"""The log joint density of a model's trace, with enumerated discrete sites summed out or weighted."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
+from typing import Any
+
+import pyro.distributions as dist
+import torch
+from opt_einsum import get_symbol
+from pyro.distributions.util import scale_and_mask
+from pyro.poutine.util import site_is_subsample
+from torch import Tensor
+
+from pyrometer.density.elimination import Elimination, PlatedFactor, PlatedVariable, aligned
+from pyrometer.density.supports import inside, own_dtype, unwrapped
+from pyrometer.errors import Unsupported
+
+Site = dict[str, Any]
+_IMPOSSIBLE = -1e3  # stands for log 0 under a relaxed weight, which is never exactly 0
+_ON_FLOATS = (
+    torch.distributions.ExponentialFamily,
+    torch.distributions.TransformedDistribution,
+    torch.distributions.MixtureSameFamily,
+    *(dist.Binomial, dist.BetaBinomial, dist.NegativeBinomial, dist.GammaPoisson, dist.Geometric, dist.Multinomial),
+    *(dist.DirichletMultinomial, dist.ZeroInflatedDistribution, dist.StudentT, dist.Cauchy, dist.Laplace),
+    *(dist.MultivariateNormal, dist.Uniform),
+)
+
+
+def is_deterministic(site: Site) -> bool:
+    """Whether `pyro.deterministic` made the site, or a reparameteriser, which leaves the same but for its mark."""
+    silent = isinstance(unwrapped(site["fn"]), dist.Delta) and getattr(site["fn"], "_mask", None) is False
+    return bool(site["infer"].get("_deterministic") or (silent and site["is_observed"]))
+
+
+def is_reparameterised(site: Site) -> bool:
+    """Whether a reparameteriser computed the site from others. It may carry a Jacobian, and is no observation."""
+    base = unwrapped(site["fn"])
+    return site["is_observed"] and isinstance(base, dist.Delta) and _origin(base.v) is _origin(site["value"])
+
+
+def _origin(value: Any) -> Any:
+    """The tensor of which `value` is a view, as a plate makes."""
+    return value if getattr(value, "_base", None) is None else value._base
+
+
+def is_data(site: Site) -> bool:
+    return site["is_observed"] and not is_deterministic(site) and not is_reparameterised(site)
+
+
+def sample_sites(trace: Any) -> Iterator[Site]:
+    for site in trace.nodes.values():
+        if site["type"] == "sample" and not site_is_subsample(site) and not is_deterministic(site):
+            yield site
+
+
+def log_prob(site: Site) -> Tensor:
+    """The site's scaled and masked log density, element by element."""
+    fn, value = site["fn"], site["value"]
+    masked = site["mask"] is not None or isinstance(fn, dist.MaskedDistribution)
+    if masked and site["is_observed"] and isinstance(value, Tensor) and not value.requires_grad:
+        value = _filled(value, site["mask"] if site["mask"] is not None else fn._mask, fn.event_dim)
+    with site["infer"]["arithmetic"].densities() if "arithmetic" in site["infer"] else nullcontext():
+        density = fn.log_prob(as_numbers(fn, value), *site["args"], **site["kwargs"])
+        if site["infer"].get("moving_support"):  # outside its support, a density's formula can still be finite
+            density = torch.where(inside(fn, value), density, -torch.inf)
+        return scale_and_mask(density, site["scale"], site["mask"])
+
+
+def as_numbers(fn: Any, value: Any) -> Any:
+    """Integer or boolean data as floats, which torch's own likelihoods need unless they index by it."""
+    if not isinstance(value, Tensor) or value.is_floating_point():
+        return value
+    return value.to(own_dtype(fn)) if isinstance(unwrapped(fn), _ON_FLOATS) else value
+
+
+def _filled(value: Tensor, mask: Tensor | bool, event_dim: int) -> Tensor:
+    """Masked-out NaNs replaced by another observation: masking a NaN's density leaves its gradient NaN."""
+    if not value.is_floating_point() or not value.numel():
+        return value
+    unused = ~torch.as_tensor(mask, device=value.device)[(..., *[None] * event_dim)]
+    return torch.where(value.isnan() & unused, value.nanmedian(), value)
+
+
+class Joint:
+    """A trace's log density: `rest` is free of enumerated sites, and `factors` depend on them.
+
+    `prior` is the latent sites' part of `rest`.
+    """
+
+    def __init__(self, trace: Any) -> None:
+        self.symbols: dict[Any, str] = {}
+        self.discrete: dict[str, Site] = {}
+        self.factors: list[PlatedFactor] = []
+        terms, priors = [], []
+        for site in sample_sites(trace):
+            if "_enumerate_dim" in site["infer"]:
+                self.discrete[site["name"]] = site
+            factor = self._factor(site, log_prob(site))
+            if factor.variables:
+                self.factors.append(factor)
+            else:
+                terms.append(factor.table.double().sum())
+                priors += [] if is_data(site) else terms[-1:]
+        self.rest, self.prior = (sum(each[1:], each[0]) if each else self._zero(terms) for each in (terms, priors))
+
+    def _zero(self, terms: list[Tensor]) -> Tensor:
+        beside = [*terms, *(factor.table for factor in self.factors)]
+        return beside[0].new_zeros(()) if beside else torch.zeros((), dtype=torch.float64)
+
+    def _symbol(self, key: Any) -> str:
+        return self.symbols.setdefault(key, get_symbol(len(self.symbols)))
+
+    def _factor(self, site: Site, table: Tensor) -> PlatedFactor:
+        ids = site["infer"].get("_dim_to_id", {})
+        variables = [dim for dim in range(-table.ndim, 0) if dim in ids and table.shape[dim] > 1]
+        if not variables:
+            return PlatedFactor(table, "", "")
+        frames = _frames(site)
+        kept = variables + [frame.dim for frame in frames]
+        others = [dim for dim in range(-table.ndim, 0) if dim not in kept]
+        table = table.sum(others) if others else table
+        return PlatedFactor(
+            table.expand(*table.shape[: len(variables)], *(frame.size for frame in frames)).double(),
+            "".join(self._symbol(ids[dim]) for dim in variables),
+            self._plates(site),
+        )
+
+    def _eliminated(self) -> tuple[float, Elimination]:
+        """The enumerated sites' scale, and their sum without it.
+
+        A mini-batch's scale belongs outside the sum: log Σ p(z)ˢ is not s log Σ p(z).
+        """
+        given = [torch.as_tensor(site["scale"], dtype=torch.float64) for site in self.discrete.values()]
+        scales = {float(limit) for each in given for limit in each.aminmax()}
+        if len(scales) > 1:
+            raise Unsupported(
+                "Discrete sites whose scales differ, from site to site or row to row, cannot be summed out"
+            )
+        scale = scales.pop()
+        variables = [
+            PlatedVariable(self._variable(site), len(_options(site)), frozenset(self._plates(site)))
+            for site in self.discrete.values()
+        ]
+        factors = self.factors if scale == 1 else [each._replace(table=each.table / scale) for each in self.factors]
+        return scale, Elimination(factors, variables)
+
+    def summed(self) -> Tensor:
+        """log Σ exp over every value of the enumerated sites."""
+        if not self.factors:
+            return self.rest
+        scale, elimination = self._eliminated()
+        return self.rest + scale * elimination.total
+
+    def drawn(self) -> dict[str, Tensor]:
+        """The enumerated sites, drawn together from the tables that `summed` sums. Each is (*plates, *event).
+
+        Pyro's `infer_discrete` would make tables of its own, with no scales and no regard for supports.
+        """
+        drawn, values = self._eliminated()[1].drawn() if self.factors else {}, {}
+        for name, site in self.discrete.items():
+            options, found = _options(site), drawn.get(self._variable(site))
+            if found is None:  # it has only one value
+                index = options.new_zeros([frame.size for frame in _frames(site)], dtype=torch.long)
+            else:
+                index = aligned(found.table, found.plates, self._plates(site))
+            values[name] = options[index.flatten()].reshape(index.shape + options.shape[1:])
+        return values
+
+    def _plates(self, site: Site) -> str:
+        return "".join(self._symbol(frame.name) for frame in _frames(site))
+
+    def _variable(self, site: Site) -> str:
+        return self._symbol(site["infer"]["_dim_to_id"][site["infer"]["_enumerate_dim"]])
+
+    def weighted(self, weights: Mapping[str, Tensor]) -> Tensor:
+        """The mean log density when each enumerated site takes its values with weights (*batch, values)."""
+        operands = {}
+        for name, site in self.discrete.items():
+            frames, variable = _frames(site), self._variable(site)
+            weight = weights[name].reshape(*(frame.size for frame in frames), -1).double()
+            operands[variable] = (weight, self._plates(site) + variable)
+        total = self.rest
+        for table, variables, plates in self.factors:
+            table, symbols = torch.where(table > -torch.inf, table, _IMPOSSIBLE), variables + plates
+            for variable in variables:
+                weight, own = operands[variable]
+                if not set(own) <= set(symbols):
+                    raise ValueError("a site outside a plate depends on a discrete site inside it")
+                table, symbols = (table * aligned(weight, own, symbols)).sum(0), symbols[1:]
+            total = total + table.sum()
+        return total
+
+
+def _frames(site: Site) -> list[Any]:
+    frames = [frame for frame in site["cond_indep_stack"] if frame.vectorized and frame.size > 1]
+    return sorted(frames, key=lambda frame: frame.dim)
+
+
+def _options(site: Site) -> Tensor:
+    return site["value"].reshape(-1, *site["fn"].event_shape)

@@ -1,0 +1,1 @@
+"""Samplers: the loop that they share, warm-up, NUTS, Metropolis and SGLD."""

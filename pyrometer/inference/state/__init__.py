@@ -1,0 +1,1 @@
+"""Keeping a fit apart from what the user holds: devices, later changes and other threads."""

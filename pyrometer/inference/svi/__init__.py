@@ -1,0 +1,1 @@
+"""Variational inference: the ELBO, Adam, training, and a guide's verdict."""

@@ -1,0 +1,1 @@
+"""A problem's density for many chains at once: the search for its modes, and the checks on it."""
