@@ -165,6 +165,9 @@ def test_a_prior_that_is_not_normal_is_sampled_and_never_online(name, edit):
     [
         ("dist.Normal(0, scale)", "dist.Normal(0, scale**2)", "prior on device.effect"),
         ("dist.Normal(0, scale)", "dist.Normal(intercept, scale)", "prior on device.effect"),
+        ("dist.Normal(0, spread)", "dist.Normal(0, spread / len(x))", "prior on beta"),
+        ("dist.Normal(0, spread)", "dist.Normal(0, spread * (1 + x.abs().mean(0)))", "prior on beta"),
+        ("dist.Normal(centre,", "dist.Normal(outcome.mean(),", "prior on intercept"),
         ("dist.LogNormal((0.3 * spread).log(), 1)", "dist.HalfNormal(spread)", "prior on device.scale"),
         ("logits=logits", "0.1 + 0.8 * logits.sigmoid()", "not log-concave"),
     ],

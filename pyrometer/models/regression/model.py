@@ -24,7 +24,8 @@ from pyrometer.errors import InputError
 from pyrometer.models.regression.families import OTHERS, TARGET, Likelihood, refusal, tensor
 
 Gaussian = tuple[np.ndarray, ...]  # means and sds
-_ROWS = 16  # on which the model is read and checked
+Probe = tuple[Encoded, np.ndarray, dict[str, Any]]
+_ROWS, _OTHER_ROWS = 16, 7  # on which the model is read and checked; and read again, as a prior may depend on them
 _GRID = np.linspace(-4, 4, 17)  # of η, in the target's scale about its centre
 
 
@@ -62,7 +63,7 @@ class Model(Likelihood):
         """Each latent site's prior as a Gaussian (for a scale, that of its log), given the terms' `scales`."""
         if (key := tuple(scales.values())) not in self._read:
             self._read.clear()
-            found = self._distributions(self.formula.scale_sites(scales))
+            found = self._distributions(self.formula.scale_sites(scales), self._probe)
             self._read[key] = {site: self._gaussian(site, found[site]) for site in self._families}
         return self._read[key]
 
@@ -79,14 +80,14 @@ class Model(Likelihood):
         """What the Gaussian posterior would only approximate, so that `online` and `update` must refuse.
 
         It holds Normal weights whose sd is their term's scale times a constant, and LogNormal scales. So the model is
-        read at two points, between which only those sds may move.
+        read at two points and on two sets of rows, between which only those sds may move.
         """
         formula, grid = self.formula, self.formula.centre + self.formula.unit * _GRID
         moved = formula.scale_sites({name: 2 + j / 8 for j, name in enumerate(self.scale_priors)})
         growth = {effect.site: moved[f"{effect.name}.scale"] for effect in formula.effects}
         growth["curves"] = np.repeat(moved.get("curve_scales", []), [curve.size for curve in formula.curves])
         before, found = self.priors({}), []
-        for site, prior in self._distributions({**moved, OTHERS: 0.5}).items():
+        for site, prior in self._distributions({**moved, OTHERS: 0.5}, self._made_up(_OTHER_ROWS)).items():
             if held := isinstance(prior, self._families.get(site, ())):
                 mean, sd = self._gaussian(site, prior)
                 held = site != "sigma" if site in self.given else _same([mean, sd / growth.get(site, 1)], before[site])
@@ -124,18 +125,21 @@ class Model(Likelihood):
                 raise refusal("its Normal does not have a mean linear in the terms, and an sd proportional to sigma")
 
     @cached_property
-    def _probe(self) -> tuple[Encoded, np.ndarray, dict[str, Any]]:
+    def _probe(self) -> Probe:
+        return self._made_up(_ROWS)
+
+    def _made_up(self, count: int) -> Probe:
         """Made-up rows over each column's range, their targets, and the model's other arguments for them."""
         encoder, random = self.formula.encoder, np.random.default_rng(0)
-        rows = encoder.blank(_ROWS)
+        rows = encoder.blank(count)
         for j, number in enumerate(encoder.numbers):
-            values = (np.linspace(*number.span, _ROWS - 1) - number.centre) / number.spread
+            values = (np.linspace(*number.span, count - 1) - number.centre) / number.spread
             rows.numbers[1:, j] = random.permutation(values)
         rows.codes[:] = random.integers([len(each.levels) for each in encoder.categories], size=rows.codes.shape)
-        return rows, np.arange(_ROWS) % 2, self.arguments(rows)
+        return rows, np.arange(count) % 2, self.arguments(rows)
 
-    def _distributions(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        rows, y, terms = self._probe
+    def _distributions(self, values: Mapping[str, Any], probe: Probe) -> dict[str, Any]:
+        rows, y, terms = probe
         found = self.sites(values, self.formula.features(rows), y, **terms)
         priors = {name: site["fn"] for name, site in found.items() if name != TARGET} | dict(self.given)
         return {name: each.base_dist if isinstance(each, Independent) else each for name, each in priors.items()}

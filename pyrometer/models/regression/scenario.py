@@ -174,7 +174,8 @@ class Regression(Scenario):
             return None
         return (
             f"online and update cannot honour {', '.join(self.model.inexact)}: they take only a Normal on weights "
-            "and a LogNormal on a category's scale. Give one of those, or fit the rows (or a sample) with nuts."
+            "and a LogNormal on a category's scale, which must not depend on the rows. Give one of those, or fit the "
+            "rows (or a sample) with nuts."
         )
 
     def identified(self, draws: Sites) -> Sites:
