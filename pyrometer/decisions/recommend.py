@@ -88,7 +88,7 @@ def _shortlist(traits: Traits, own: np.ndarray, allowed: np.ndarray, k: int, dra
     if count >= len(items) or "rating" in traits.departures:  # these scores are the conjugate form's
         return items
     weights = np.column_stack([np.ones(len(own), np.float32), own[:, 1:]])
-    scores = (1 - reach) * np.einsum("di,dij->j", weights, traits.frames) / len(own) @ traits.average_items
+    scores = (1 - reach) * np.einsum("di,dij->j", weights, traits.rotations) / len(own) @ traits.average_items
     if reach:
         scores += traits.item.traits[draw] @ (reach * weights[draw])
     return items[np.argpartition(scores[items], -count)[-count:]]

@@ -49,7 +49,7 @@ class Space(Coordinates):
         self.batches: dict[str, int] = {}  # the plates whose data is one batch, and its length
         self.faults: dict[bool, str | None] = {}
         with poutine.block(), rows() as self.plates:
-            super().__init__(self._survey_batches(double))
+            super().__init__(self._prototype_or_batch(double))
         self.padded: set[str] = set()  # `_is_padding` runs the model, which reads this
         self.padded = {name for name, site in self.prototype.masked.items() if self._is_padding(site)}
         self.short = set(self.subsamples)  # the plates in which the same few rows always stand for more
@@ -59,19 +59,19 @@ class Space(Coordinates):
                 self.trace(Substitute(self, self.anywhere()))
             self.short = {name for name in self.short if torch.equal(before[name], self.subsamples[name])}
 
-    def _survey_batches(self, double: bool) -> Prototype:
+    def _prototype_or_batch(self, double: bool) -> Prototype:
         """A model that cannot run on all the rows of its plates may have been handed one batch of them."""
         try:
-            return self._survey(double)
+            return self._prototype(double)
         except (ValueError, IndexError) as error:
             self.batches = {name: asked for name, (_, asked) in self.plates.items() if asked}
             if self.batches:
                 self.plates.clear()
                 with suppress(ValueError, IndexError):
-                    return self._survey(double)
+                    return self._prototype(double)
             raise error
 
-    def _survey(self, double: bool) -> Prototype:
+    def _prototype(self, double: bool) -> Prototype:
         """If the model's data is in float64, so are its latents, unless the model cannot run so."""
         failure: Exception | None = None
         # Data in a closure is not seen until the model runs, so the other dtype always gets its turn.
@@ -252,14 +252,14 @@ class Space(Coordinates):
 class WideSpace(Space):
     """A `Space` in float64 whatever the model's own dtype, unless the model is a network or cannot run so."""
 
-    def _survey(self, double: bool) -> Prototype:
+    def _prototype(self, double: bool) -> Prototype:
         self.widening = "mixed"
         with suppress(Exception):  # a fault of the model's own is about to raise again
             found = prototype(self.call, torch.float64, self.device)
             if sum(latent.shape.numel() for latent in found.latents.values()) <= _WIDENED_UP_TO:
                 return found
         self.widening = "none"
-        return super()._survey(double)
+        return super()._prototype(double)
 
 
 def _support(site: Site) -> Tensor:

@@ -61,14 +61,14 @@ class Terms:
         leaves = tree_leaves((problem.args, problem.kwargs))
         double = any(isinstance(leaf, Tensor) and leaf.dtype == torch.float64 for leaf in leaves)
         try:
-            self._survey(skip, double)
+            self._read_model(skip, double)
         except RuntimeError:  # float64 data beside float32 constants, which a matrix product refuses
-            self._survey(skip, False)
+            self._read_model(skip, False)
         self.padded = Space(problem.model, *problem.args, **problem.kwargs).padded if self.masked else set()
         sizes = [np.full(site.variables.size, len(site.support)) for site in self.sites.values()]
         self.sizes = np.concatenate(sizes) if sizes else np.zeros(0, int)
 
-    def _survey(self, skip: frozenset[str], double: bool) -> None:
+    def _read_model(self, skip: frozenset[str], double: bool) -> None:
         self.sites: dict[str, Site] = {}
         self.rest: dict[str, Tensor] = {}
         self.supports: dict[str, Any] = {}

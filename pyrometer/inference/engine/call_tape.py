@@ -15,7 +15,7 @@ _LIGHT = 50_000  # operations a chain; beside more, the Python around a call is 
 
 
 class CallTape:
-    """`fn`, which takes bundles and only hands them, or their heads, from one `Batched` to the next.
+    """`fn`, which takes `Packed`s and only hands them, or their heads, from one `Batched` to the next.
 
     On a small model a call spends ten times as long in Python as in its machine code. So the first run notes which
     code was called on which memory, and later runs make just those calls, with the same results to the last bit.

@@ -1,6 +1,4 @@
-"""`engine="pyro"`: Pyro's own NUTS and SVI behind the same runner, as a cross-check."""
-
-from typing import Any
+"""`engine="pyro"`: Pyro's own NUTS behind the same runner, as a cross-check."""
 
 import pyro
 import torch
@@ -12,8 +10,6 @@ from pyrometer.diagnostics.findings import Diagnostics
 from pyrometer.diagnostics.hamiltonian import review_divergences
 from pyrometer.inference.mcmc.sampler import Chains, Plan, Record
 from pyrometer.inference.posterior import Sites
-from pyrometer.inference.svi.adam import Adam
-from pyrometer.inference.svi.elbo import Objective
 from pyrometer.inference.target.audit import audit
 from pyrometer.inference.target.density import Target
 
@@ -78,19 +74,3 @@ class PyroChains(Chains):
         diverging = kept["diverged"].numpy(force=True)
         found = review_divergences(diverging, kept["position"].numpy(force=True)) + audit(self.target, kept["position"])
         return found + Diagnostics(traces={"diverging": diverging}) + self.target.notes
-
-
-def climb_with_pyro(objective: Objective, ascent: Adam, steps: int) -> None:
-    """One window of `pyro.infer.SVI`'s steps, in place of `Adam.climb`."""
-    guide, space = objective.guide, objective.guide.space
-    loss: Any = getattr(guide, "elbo", None) or pyro.infer.Trace_ELBO(num_particles=2)
-    if space.discrete or guide.strata > 1 or guide.is_point:
-        loss = guide.loss
-    svi = pyro.infer.SVI(space.model, guide, pyro.optim.Adam({"lr": ascent.rate}), loss)
-    total = torch.zeros_like(ascent.position)
-    with objective.borrowed(ascent.position):
-        for _ in range(steps):
-            with rows(objective.batches.next()):
-                ascent.history.append(-space.run(svi.step))
-            total += objective.vector()
-        ascent.position, ascent.average = objective.vector(), total / steps

@@ -3,19 +3,21 @@
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import pyro
 import torch
 from torch import Tensor
 
 from pyrometer.data.archive import read_archive, write_archive
 from pyrometer.density.arithmetic import Arithmetic
+from pyrometer.density.plates import rows
 from pyrometer.diagnostics.findings import Diagnostics, check
 from pyrometer.errors import InputError, Unsupported
 from pyrometer.guides.pyro_guide import PyroGuide
 from pyrometer.inference import budgets
 from pyrometer.inference.engine import Packed
-from pyrometer.inference.mcmc.pyro_own import climb_with_pyro
 from pyrometer.inference.method import reseed
 from pyrometer.inference.svi.adam import Adam
 from pyrometer.inference.svi.distributed import Ranks
@@ -39,7 +41,7 @@ def train(method: Settings, objective: Objective, searched: bool) -> tuple[Tenso
     _reseed(objective, 0, 0)
     fingerprint = objective(objective.initial, 0)[0] if method.checkpoint else 0.0  # of model, data, guide and seed
     ascent = _resumed(method, fingerprint, objective) or _begun(method, objective, searched, ranks)
-    climb = partial(climb_with_pyro, objective, ascent) if context.engine == "pyro" else None
+    climb = partial(_climb_with_pyro, objective, ascent) if context.engine == "pyro" else None
     best, best_score, waited, finished = None, -np.inf, 0, True
     with context.bar(method.name) as bar:
         while len(ascent.history) < most and not ascent.converged and waited < _PATIENCE:
@@ -162,6 +164,22 @@ def _resumed(method: Settings, fingerprint: float, objective: Objective) -> Adam
         )
     tensors = {name: value for name, value in vars(saved["ascent"]).items() if isinstance(value, Tensor)}
     return replace(saved["ascent"], **{name: value.to(objective.initial.device) for name, value in tensors.items()})
+
+
+def _climb_with_pyro(objective: Objective, ascent: Adam, steps: int) -> None:
+    """One window of `pyro.infer.SVI`'s steps, in place of `Adam.climb`."""
+    guide, space = objective.guide, objective.guide.space
+    loss: Any = getattr(guide, "elbo", None) or pyro.infer.Trace_ELBO(num_particles=2)
+    if space.discrete or guide.strata > 1 or guide.is_point:
+        loss = guide.loss
+    svi = pyro.infer.SVI(space.model, guide, pyro.optim.Adam({"lr": ascent.rate}), loss)
+    total = torch.zeros_like(ascent.position)
+    with objective.borrowed(ascent.position):
+        for _ in range(steps):
+            with rows(objective.batches.next()):
+                ascent.history.append(-space.run(svi.step))
+            total += objective.vector()
+        ascent.position, ascent.average = objective.vector(), total / steps
 
 
 def _review(ascent: Adam) -> Diagnostics:

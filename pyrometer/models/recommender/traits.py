@@ -81,20 +81,20 @@ class Traits:
 
     @cached_property
     def average_items(self) -> np.ndarray:
-        """The items' mean traits in one frame, as (trait, item), to which `frames` turns each draw."""
+        """The items' mean traits on common axes, as (trait, item), to which `rotations` turns each draw."""
         total = np.zeros(self.item.traits.shape[:0:-1], np.float32)
-        for traits, frame in zip(self.item.traits, self.frames, strict=True):
-            total += frame.T @ traits.T
-        return total / len(self.frames)
+        for traits, rotation in zip(self.item.traits, self.rotations, strict=True):
+            total += rotation.T @ traits.T
+        return total / len(self.rotations)
 
     @cached_property
-    def frames(self) -> np.ndarray:
+    def rotations(self) -> np.ndarray:
         """For each draw, the rotation of the factors that best matches the last draw (Procrustes)."""
         factors = self.item.traits[:, :: 1 + self.item.traits.shape[1] // 20_000, 1:]
         left, _, right = np.linalg.svd(factors.transpose(0, 2, 1) @ factors[-1])
-        frames = np.tile(np.eye(self.item.traits.shape[2], dtype=np.float32), (len(factors), 1, 1))
-        frames[:, 1:, 1:] = left @ right
-        return frames
+        rotations = np.tile(np.eye(self.item.traits.shape[2], dtype=np.float32), (len(factors), 1, 1))
+        rotations[:, 1:, 1:] = left @ right
+        return rotations
 
 
 def paired_laws(model: Callable[..., None], values: Sites) -> dict[str, Any]:

@@ -23,7 +23,7 @@ def jitter(x: torch.Tensor) -> torch.Tensor:
 
 
 def wander(wrap, chains=8, engine="auto"):
-    """Many steps, so that noise is drawn again, the first of them with one bundle as both arguments."""
+    """Many steps, so that noise is drawn again, the first of them with one `Packed` as both arguments."""
     torch.manual_seed(0)
     noisy, mixed = Batched(jitter, engine), Batched(lambda x, y: (x - y / 3).erfinv().nan_to_num(0.1) + y.sin())
     step = wrap(lambda x, y: mixed(noisy(noisy(x)), y))

@@ -59,9 +59,9 @@ def folded(graph: Graph) -> Graph:
     lengths = {view.numel for call in graph.calls for view in call.outputs if view.numel in view.shape}
     for rows in sorted(n for n in lengths if n >= _FEWEST_ROWS):
         with suppress(_Unfoldable):
-            survey = _Folding(rows, {})
-            survey.rewrite(graph)
-            graph = _Folding(rows, _coordinates(survey.columns, rows)).rewrite(graph)
+            first = _Folding(rows, {})
+            first.rewrite(graph)
+            graph = _Folding(rows, _coordinates(first.columns, rows)).rewrite(graph)
     return graph
 
 
