@@ -152,6 +152,7 @@ def _is_new(axis: Axis, roster: Roster | None, pairs: list[_Pair], counts_target
     if old.shape != axis.shape or old.inputs:
         _require_unchanged(axis, old, _changed(old, axis.described()[1]))
         _require_same_grid(axis, old, pairs)
+    _require_same_kernel(axis, old, others)
     if old.role != "coefficients" and len(old.shape) == 1:
         _require_same_groups(axis, old, roster, others)
     return False
@@ -236,12 +237,30 @@ def _require_same_grid(axis: Axis, old: Elements, pairs: list[_Pair]) -> None:
             raise Doubt("they seem to be a flattened grid, whose sides have changed")
 
 
+def _require_same_kernel(axis: Axis, old: Elements, others: list[_Pair]) -> None:
+    """Only the form of a square matrix tells a Gaussian process, `L @ z`, from a regression, `X @ w`."""
+    for each in others:
+        for was, now in zip(old.shape, axis.shape, strict=True):
+            is_square = each.old.shape[-2:] == (was, was) and each.new.shape[-2:] == (now, now)
+            if is_square and was > 1 and each.array.dtype.kind != "U" and (was != now or _is_kernel(each)):
+                raise Doubt(f"{each.name!r} has changed, and may be a kernel matrix or its factor at other locations")
+
+
+def _is_kernel(matrix: _Pair) -> bool:
+    """Whether it is triangular or symmetric. A diagonal one counts if the fitted one started as a triangle does."""
+    above, below = np.triu(matrix.array, 1), np.tril(matrix.array, -1).swapaxes(-1, -2)
+    if above.any() or below.any():
+        return not above.any() or not below.any() or np.allclose(above, below, atol=1e-5 * np.abs(above).max())
+    is_zero = matrix.old.head.in_place(np.zeros(matrix.old.head.hashes.shape))
+    return is_zero.ndim == 2 and is_zero[0, 1] != is_zero[1, 0]
+
+
 def _require_same_groups(axis: Axis, old: Elements, roster: Roster, others: list[_Pair]) -> None:
     is_left_out = bool(roster.observed.keys() - axis.probe.sites.keys())
     may_be_rows = old.shape[0] in roster.rows and (is_left_out or axis.shape[0] in row_counts(axis.probe))
     for each in others:
         is_along = each.old.shape[:1] == old.shape and each.new.shape[:1] == axis.shape
-        if is_along and not may_be_rows:
+        if is_along and not (may_be_rows and _stays_in_its_row(axis.probe, each)):
             raise Doubt(f"their own inputs, {each.name!r}, have changed")
     for each in others:
         if each.old.labels and each.array.ndim == 1 and each.old.labels.hashes.shape[1:] == old.shape != (1,):
@@ -250,6 +269,20 @@ def _require_same_groups(axis: Axis, old: Elements, roster: Roster, others: list
             is_other = not has_same_set or (not has_same_order and _heeds_order(axis.probe, rows))
             if is_other and labels.shape[1:] == axis.shape and (axis.shape == (1,) or _counts_labels(axis, rows)):
                 raise Doubt(f"the model numbers them by the values in {each.name!r}, which have changed")
+
+
+def _stays_in_its_row(probe: Probe, argument: _Pair) -> bool:
+    """Whether a row reads only its own entry of the argument, as in `a[group] + x` but not `(a + u)[group]`."""
+    count = len(argument.array)
+    with suppress(Exception):  # the model need not run on such rows
+        for start, row in ((probe, 0), (probe, -1), (probe.rotated(count), 0)):  # in one, its group is elsewhere
+            one, other = start.outputs, start.altered(argument.name, but=row).outputs
+            for key, each in one.items():
+                at = row if len(each) == count else slice(None)
+                if len(each) > 1 and not np.allclose(each[at], other[key][at], rtol=1e-4, atol=1e-6, equal_nan=True):
+                    return False
+        return True
+    return False
 
 
 def _heeds_order(probe: Probe, rows: int) -> bool:

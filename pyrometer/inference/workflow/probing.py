@@ -1,11 +1,12 @@
 """What a model does with its arguments, seen by running it at fixed values of its sites."""
 
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from copy import copy
 from functools import cached_property
-from inspect import signature
+from inspect import BoundArguments, signature
 from types import SimpleNamespace
 from typing import Any
 
@@ -78,14 +79,28 @@ class Probe:
         """Of the same call, where each argument with `count` rows has those at the positions `pick(argument)`."""
 
         def picked(_: str, value: Any) -> Any:
-            if np.shape(value)[:1] != (count,):
-                return value
-            rows = pick(_as_array(value)).tolist()
-            if isinstance(value, pd.Series):
-                return value.iloc[rows].set_axis(value.index[: len(rows)])
-            return type(value)(value[row] for row in rows) if isinstance(value, list | tuple) else value[rows]
+            return _taken(value, pick(_as_array(value)).tolist()) if np.shape(value)[:1] == (count,) else value
 
         return self._with(picked)
+
+    def altered(self, name: str, but: int) -> "Probe":
+        """Of the same call, where each row of one argument has another value, but for one row."""
+        array = self.arguments[0][name]
+        _, first, level = np.unique(array, axis=0, return_index=True, return_inverse=True)
+        rows, others = np.arange(len(array)), np.delete(np.arange(len(array)), but)
+        is_distinct = len(first) == len(array) > 2  # then moving them keeps their mean, and their set of labels
+        rows[others] = np.roll(others, 1) if is_distinct else np.roll(first, 1)[level.ravel()[others]]
+
+        def change(path: str, value: Any) -> Any:
+            if path != name:
+                return value
+            value = _taken(value, rows.tolist())
+            if len(first) == 1 and array.dtype.kind != "U":
+                for row in others.tolist():
+                    getattr(value, "iloc", value)[row] = (array[row] == 0).all().astype(array.dtype).item()
+            return value
+
+        return self._with(change)
 
     def rotated(self, count: int) -> "Probe":
         """Of the same call with its `count` rows moved on by one, be they given as arrays or by where they start."""
@@ -96,8 +111,12 @@ class Probe:
 
     def _with(self, change: Callable[[str, Any], Any]) -> "Probe":
         problem = copy(self.forward.problem)
-        problem.args = tuple(_mapped(change, each) for each in problem.args)
-        problem.kwargs = _mapped(change, problem.kwargs)
+        if bound := _bound(problem):
+            bound.arguments = {name: _mapped(change, each, name) for name, each in bound.arguments.items()}
+            problem.args, problem.kwargs = bound.args, bound.kwargs
+        else:
+            problem.args = tuple(_mapped(change, each, str(place)) for place, each in enumerate(problem.args))
+            problem.kwargs = {name: _mapped(change, each, name) for name, each in problem.kwargs.items()}
         return Probe(problem, self.forward.params, self.context, self.values)
 
     @cached_property
@@ -105,8 +124,7 @@ class Probe:
         """By name, the call's arrays, columns and numbers; and which of them are in arguments that default to None."""
         problem, found = self.forward.problem, dict[str, np.ndarray]()
         named, optional = {str(place): each for place, each in enumerate(problem.args)} | problem.kwargs, set()
-        with suppress(TypeError, ValueError):  # it has no signature
-            bound = signature(getattr(problem.model, "forward", problem.model)).bind(*problem.args, **problem.kwargs)
+        if bound := _bound(problem):
             bound.apply_defaults()
             named = bound.arguments
             optional = {name for name, each in bound.signature.parameters.items() if each.default is None}
@@ -155,6 +173,15 @@ class Probe:
         } | {name: {"value": each.numpy(force=True)} for name, each in computed.items() if not each.is_sparse}
 
     @cached_property
+    def outputs(self) -> dict[str, np.ndarray]:
+        """The parameters of the sites that are not latents, with those of a run of steps end to end."""
+        runs = defaultdict(list)
+        for name, site in self.parameters(lambda _, value: value).items():
+            for key, each in () if self.is_latent(name) else site.items():
+                runs[f"{stem(name)} {key}"].append(np.atleast_1d(each))
+        return {key: np.concatenate(run, None if run[1:] else 0) for key, run in runs.items()}
+
+    @cached_property
     def inputs(self) -> set[str]:
         """The observed sites on which other sites depend."""
         if not set(self.given) - set(list(self.sites)[-1:]):
@@ -179,6 +206,12 @@ class Probe:
         return parents
 
 
+def _bound(problem: Problem) -> BoundArguments | None:
+    with suppress(TypeError, ValueError):  # it has no signature
+        return signature(getattr(problem.model, "forward", problem.model)).bind(*problem.args, **problem.kwargs)
+    return None
+
+
 def _mapped(change: Callable[[str, Any], Any], value: Any, path: str = "") -> Any:
     """`value`, with `change` applied to each array, column, number and string in it."""
     if path.count(".") > _DEEPEST or (isinstance(value, Tensor) and value.layout is not torch.strided):
@@ -199,6 +232,12 @@ def _mapped(change: Callable[[str, Any], Any], value: Any, path: str = "") -> An
             vars(twin).update(_mapped(change, vars(value), path))
             return twin
     return value
+
+
+def _taken(value: Any, rows: list[int]) -> Any:
+    if isinstance(value, pd.Series):
+        return value.iloc[rows].set_axis(value.index[: len(rows)])
+    return type(value)(value[row] for row in rows) if isinstance(value, list | tuple) else value[rows]
 
 
 def _as_array(value: Any) -> np.ndarray:

@@ -407,6 +407,43 @@ def test_groups_with_other_inputs_of_their_own():
     assert_asks(fit, torch.arange(3), RISE[:3])
 
 
+@pytest.mark.parametrize("group", [torch.arange(6), torch.tensor([2, 0, 1, 5, 3, 4])])
+def test_groups_of_one_row_tell_their_own_inputs_from_the_rows(group):
+    def model(group, own, x, y=None):
+        observe((effects(len(own)) + own)[group] + x, y)
+
+    fit = fitted(model, group, X, X, Y[group] + X)
+    for index in (group, group.flip(0), 5 * (group > 2)):
+        for other in (RISE, torch.ones(6), (Y > 0).long()):
+            assert mean(fit.predict(index, X, other)) == near(Y[index] + other)
+            assert_asks(fit, index, other, other)
+    assert_asks(fit, torch.arange(2), RISE[:2], X[:2])
+    assert mean(fit.predictive(same=["effect"])(group, X + 1, X)) == near(Y[group] + X + 1)
+
+
+def factor(x):
+    return torch.linalg.cholesky(torch.exp(-((x[:, None] - x) ** 2) / 2) + 0.01 * torch.eye(len(x)))
+
+
+@pytest.mark.parametrize("matrix", [factor, lambda x: factor(x).T, lambda x: factor(x) @ factor(x).T])
+def test_a_kernel_that_is_passed_is_no_design_matrix(matrix):
+    fit = fitted(lambda kernel, y=None: observe(kernel @ effects(len(kernel)), y), matrix(RISE), Y)
+    assert mean(fit.predict(matrix(RISE))) == near(Y)
+    for x in (X, X[:4], torch.arange(8.0)):
+        assert_asks(fit, matrix(x))
+    assert mean(fit.predictive(fresh=["effect"])(matrix(RISE / 2))) == near(0 * Y, 0.5)
+    if matrix is factor:
+        assert_asks(fit, factor(100 * RISE))
+        assert mean(fit.predict(factor(torch.cat([RISE, torch.tensor([90.0])])))) == near([*Y, 0])
+
+
+def test_a_square_design_matrix_keeps_its_coefficients():
+    design = 2 * torch.eye(6) + torch.outer(X, RISE) / 20
+    fit = fitted(lambda x, y=None: observe(x @ effects(6), y), design, design @ Y)
+    for x in (design.T, torch.eye(6)):
+        assert mean(fit.predict(x)) == near(x @ Y)
+
+
 def test_a_hidden_markov_model_takes_its_length_from_the_observations():
     def model(y=None):
         emitted = dist.Normal(effects(1).expand(2), 0.1)
