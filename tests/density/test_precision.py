@@ -151,3 +151,23 @@ def test_heights_that_rounding_makes_up_do_not_draw_the_search():
         fit = pmr.fit(pmr.Problem(model, torch.tensor([40.0, 55, 70])), "nuts", seed=seed)
         assert fit.diagnostics.ok
         assert fit.draws["rate"].mean() == pytest.approx(5.5e-8, rel=0.05)
+
+
+@pytest.mark.parametrize("method", ["nuts", "full_rank"])
+@pytest.mark.parametrize("prior", [dist.HalfCauchy(10.0), dist.LogNormal(0.0, 10.0)], ids=["cauchy", "lognormal"])
+@pytest.mark.parametrize(
+    "family",
+    [lambda size: dist.GammaPoisson(size, size / 60), lambda size: dist.BetaBinomial(0.3 * size, 0.7 * size, 200)],
+    ids=["negative binomial", "beta-binomial"],
+)
+def test_a_dispersion_so_large_that_the_counts_vanish_in_it_is_no_mode(family, prior, method):
+    """From 1e17 on, adding a count to it changes nothing, and what is left of the likelihood is smooth and high."""
+    counts, logs = torch.linspace(10, 120, 40).round().double(), torch.linspace(-3, 8, 2000).double()
+    weights = family(logs.exp()[:, None]).log_prob(counts).sum(1) + prior.log_prob(logs.exp()) + logs
+
+    def model():
+        sample("y", family(sample("size", prior)).expand([40]).to_event(1), obs=counts)
+
+    fit = pmr.fit(pmr.Problem(model), method, seed=1)
+    assert fit.diagnostics.ok and fit.tier == "compiled"
+    assert np.log(fit.draws["size"]).mean() == pytest.approx(float(weights.softmax(0) @ logs), abs=0.03)

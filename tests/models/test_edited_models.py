@@ -60,7 +60,8 @@ def effect(before, after):
     except pmr.Unsupported as error:
         assert "cannot honour the model's" in str(error)
         return "refuses"
-    return "stays" if all(np.allclose(found[key], before[key], atol=1e-4) for key in before) else "moves"
+    pairs = [(found[key], before[key]) for key in before]
+    return "stays" if all(a.shape == b.shape and np.allclose(a, b, atol=1e-4) for a, b in pairs) else "moves"
 
 
 def problem_of(name, **options):

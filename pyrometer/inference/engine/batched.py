@@ -186,9 +186,9 @@ class Batched:
                 raise Untraceable(_UNFAITHFUL)
             if attempt is not None:
                 # The trace is right, so the gap may be the model's own float32 rounding, or huge terms that cancel.
-                double = Traced(graph, double=True)
-                exact = replace(probes, wanted=probes.run(double), dtype=torch.float64)
-                if not exact.roughly(attempt) and not exact.but_for_cancellation(attempt, double):
+                exact = replace(probes, wanted=probes.run(Traced(graph, double=True)), dtype=torch.float64)
+                dithered = Traced(graph, double=True, dithered=True)
+                if not exact.roughly(attempt) and not exact.but_for_cancellation(attempt, dithered):
                     compiled, self.reason = None, "its compiled code gave other values than its trace"
         # One chain at a time, the trace runs the function's own kernels, and so rounds as it does.
         if not probes.closely(got) and not probes.closely(probes.run(Traced(graph).in_turn)):

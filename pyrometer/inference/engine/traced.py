@@ -1,9 +1,11 @@
 """The traced tier: a graph's operations, each run once for all chains by `torch.vmap`."""
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
+from itertools import count
 from typing import Any
 
 import torch
@@ -97,11 +99,15 @@ def _unmasked(call: Call) -> Call:
 
 
 class Traced:
-    """Runs a graph on inputs of shape (size, chains), or (size,) where shared. Returns (size, chains)."""
+    """Runs a graph on inputs of shape (size, chains), or (size,) where shared. Returns (size, chains).
 
-    def __init__(self, graph: Graph, double: bool = False) -> None:
+    dithered: the last digits of lgamma and digamma vary from call to call, which shows where their terms cancel.
+    """
+
+    def __init__(self, graph: Graph, double: bool = False, dithered: bool = False) -> None:
         graph = replace(graph, calls=[_unmasked(call) for call in graph.calls])
         self.graph, self.double = graph, double
+        self.dither = (1 + 1e-15 * math.sin(step**2) for step in count()) if dithered else None
         self.constants: dict[Buffer, Tensor] = {}
         last = {view.buffer: call for call in graph.calls for view in call.views()}
         self.spent: dict[Call, list[Buffer]] = {call: [] for call in graph.calls}
@@ -136,6 +142,8 @@ class Traced:
                 flats[call.outputs[0].buffer] = flat
             else:
                 for view, output in zip(call.outputs, run_call(call, value_of, self.double, faulted), strict=True):
+                    if self.dither and call.name in ("lgamma", "digamma"):
+                        output = output * next(self.dither)
                     flats[view.buffer] = self._stored(
                         view, output if view.buffer.varying and chains else output[0], chains
                     )

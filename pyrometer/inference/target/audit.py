@@ -243,6 +243,9 @@ def _review_resolution(target: Target, sample: Tensor, _: Tensor) -> Diagnostics
             f"The log density of {max(sums, key=lambda name: sums[name].std().item())!r} is lost in rounding, by "
             f"{rounding.median():.2g} nats, as huge terms in it cancel. Rescale its data, or bound its parameters.",
         )
+    if target.size <= 5000 and target.past_rounding(sample[:2]).any():
+        name = max(space.spans, key=lambda name: sample[:2, space.spans[name]].abs().sum().item())
+        return _imprecise(f"The log density is lost in rounding at such values of {name!r}. Give it a lighter tail.")
     blurred = (sample.std(0) > 0) & (sample.std(0) < 100 * torch.finfo(torch.float64).eps * sample.mean(0).abs())
     for name, latent in space.latents.items():
         part = sample[:, space.spans[name]]

@@ -23,6 +23,8 @@ from pyrometer.inference.problem import Problem
 _LARGEST_DETERMINISTIC = 50_000  # elements; 4,000 draws of that many take 1.6 GB
 _FIXED_PARAMS = "The model's pyro.params were held at their initial values. Only a guide learns them."
 _REACH = (1, 1, 4, 4, 1, 1, 12, 12)  # of each of eight starts, in mirrored pairs
+_NOISY_LOGS = (17.0, 32.0, 35.0)  # at which lgamma of exp(2x), or of exp(x), rounds by nats; from 37 on, it absorbs 1
+_LARGEST_LOG = 750.0  # whose exp overflows
 
 
 class RandomDensity(Unsupported):
@@ -179,6 +181,17 @@ class Target:
         grad = found.gradient[: len(positions)].nan_to_num(0, 0, 0)
         levels = found.log_density.reshape(len(copies), -1) - ((copies - positions) * grad).sum(2)
         return (levels.amax(0) - levels.amin(0) + 1e-15 * levels[0].abs()).nan_to_num(torch.inf)
+
+    def past_rounding(self, positions: Tensor) -> Tensor:
+        """Which lie beyond a stretch where the density is noise. Huge terms there cancel exactly, and look smooth."""
+        logarithmic = positions.abs() < _LARGEST_LOG
+        nearer = torch.stack([torch.where(logarithmic, positions.clamp(-cap, cap), positions) for cap in _NOISY_LOGS])
+        moved = (nearer != positions).any(2)
+        found = torch.zeros_like(moved)
+        if moved.any():
+            level = self.probed(nearer[moved]).log_density
+            found[moved] = self.rounding(nearer[moved]) > 1 + 1e-6 * level.abs()
+        return found.any(0)
 
     def traced(self, position: Tensor, space: Space | None = None) -> tuple[Any, Substitute]:
         """One run of the model in plain Pyro, and what placed its latents."""

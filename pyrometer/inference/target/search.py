@@ -131,9 +131,12 @@ def _climb(target: Target, starts: Tensor, iterations: int) -> Climbed:
     positions, values, scales, converged = maximise(target, starts, iterations, tolerance=1e-3 * target.size**0.5)
     # An optimiser is drawn to where rounding makes up heights, as at a concentration of 1e300.
     unsound = positions.abs().amax(1) > _REMOTE
-    unsound &= target.rounding(positions) > 1 if unsound.any() else unsound
-    if not unsound.all():
-        values, converged = torch.where(unsound, -torch.inf, values), converged & ~unsound
+    if unsound.any():
+        remote = positions[unsound]
+        places, place = (remote * 10).round().unique(dim=0, return_inverse=True)  # most starts end together
+        one_each = remote.new_empty(places.shape).index_copy_(0, place, remote)
+        unsound[unsound.clone()] = ((target.rounding(one_each) > 1) | target.past_rounding(one_each))[place]
+    values, converged = torch.where(unsound & ~unsound.all(), -torch.inf, values), converged & ~unsound
     order = values.nan_to_num(-torch.inf).argsort(descending=True)
     return Climbed(positions[order], values[order], scales[order], converged[order])
 

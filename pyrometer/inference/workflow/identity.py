@@ -143,7 +143,7 @@ def _is_new(axis: Axis, roster: Roster | None, pairs: list[_Pair], counts_target
     """What the model's distributions show, provided that its raw arguments do not say otherwise."""
     old = roster.elements.get(axis.key) if roster else None
     if roster is None or old is None:
-        return _is_new_by_shape(axis, *axis.described())
+        return _is_new_by_shape(axis, axis.described()[0])
     if old.role == "rows":
         return _is_new_row(axis, old, roster, pairs, counts_targets)
     others = [each for each in pairs if each.is_other and each.old.shape]
@@ -247,10 +247,13 @@ def _require_same_kernel(axis: Axis, old: Elements, others: list[_Pair]) -> None
 
 
 def _is_kernel(matrix: _Pair) -> bool:
-    """Whether it is triangular or symmetric. A diagonal one counts if the fitted one started as a triangle does."""
+    """Triangular, symmetric, or an eigenvector root. A diagonal one counts if the fitted one started as a triangle."""
     above, below = np.triu(matrix.array, 1), np.tril(matrix.array, -1).swapaxes(-1, -2)
     if above.any() or below.any():
-        return not above.any() or not below.any() or np.allclose(above, below, atol=1e-5 * np.abs(above).max())
+        gram = matrix.array.swapaxes(-1, -2).astype(float) @ matrix.array
+        is_symmetric = np.allclose(above, below, atol=1e-5 * np.abs(above).max())
+        is_orthogonal = np.allclose(np.triu(gram, 1), 0, atol=1e-5 * gram.max())
+        return not above.any() or not below.any() or is_symmetric or is_orthogonal
     is_zero = matrix.old.head.in_place(np.zeros(matrix.old.head.hashes.shape))
     return is_zero.ndim == 2 and is_zero[0, 1] != is_zero[1, 0]
 
@@ -356,7 +359,7 @@ def _resized(axis: Axis) -> str:
     return f"{name!r} has shape {new} but was fitted with {old}"
 
 
-def _is_new_by_shape(axis: Axis, now: Elements, values: Mapping[str, np.ndarray]) -> bool:
+def _is_new_by_shape(axis: Axis, now: Elements) -> bool:
     """For a file of format 1, which has no digests."""
     probe = axis.probe
     fitted = [name for name in axis.members if name in probe.values]

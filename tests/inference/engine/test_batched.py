@@ -152,3 +152,10 @@ def test_large_results_that_all_chains_share_serve_every_use(use):
     batched = Batched(lambda x, shared: use(shared.tanh(), x))
     torch.testing.assert_close(batched(x, Packed.shared(shared)).value, torch.stack([use(shared.tanh(), v) for v in x]))
     assert batched.tier == "compiled"
+
+
+def test_huge_terms_that_cancel_do_not_cost_the_compiled_tier():
+    for log_df in torch.linspace(20, 26, 60, dtype=torch.float64).reshape(20, 3):
+        batched = Batched(lambda x: 60 * ((x.exp() / 2 + 0.5).lgamma() - (x.exp() / 2).lgamma()))
+        batched(log_df)
+        assert batched.tier == "compiled"

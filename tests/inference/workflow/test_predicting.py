@@ -425,7 +425,12 @@ def factor(x):
     return torch.linalg.cholesky(torch.exp(-((x[:, None] - x) ** 2) / 2) + 0.01 * torch.eye(len(x)))
 
 
-@pytest.mark.parametrize("matrix", [factor, lambda x: factor(x).T, lambda x: factor(x) @ factor(x).T])
+def eigenvector_root(x):
+    vectors, values, _ = torch.linalg.svd(factor(x))
+    return vectors * values
+
+
+@pytest.mark.parametrize("matrix", [factor, eigenvector_root, lambda x: factor(x).T, lambda x: factor(x) @ factor(x).T])
 def test_a_kernel_that_is_passed_is_no_design_matrix(matrix):
     fit = fitted(lambda kernel, y=None: observe(kernel @ effects(len(kernel)), y), matrix(RISE), Y)
     assert mean(fit.predict(matrix(RISE))) == near(Y)
