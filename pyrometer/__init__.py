@@ -4,6 +4,8 @@ import sys
 from importlib import import_module
 from typing import Any
 
+from pyrometer.collector import uncollected
+
 # Names resolve on first use, so that `pyrometer --help` does not wait for torch.
 _HOMES = {
     "scenario": "api",
@@ -40,7 +42,8 @@ def __getattr__(name: str) -> Any:
         return import_module("pyrometer.report.plot")
     if name not in _HOMES:
         raise AttributeError(f"module 'pyrometer' has no attribute {name!r}")
-    return getattr(import_module(f"pyrometer.{_HOMES[name]}"), name)
+    with uncollected():  # its passes over all that an import makes take a fifth of the time
+        return getattr(import_module(f"pyrometer.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:
@@ -48,4 +51,4 @@ def __dir__() -> list[str]:
 
 
 if "torch" in sys.modules:  # the long wait is then over, and a first call that a user times should hold no imports
-    import_module("pyrometer.api")
+    __getattr__("fit")

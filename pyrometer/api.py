@@ -20,11 +20,17 @@ from pyrometer.inference.saving import saved_fields
 from pyrometer.inference.scenario import Scenario
 from pyrometer.inference.workers import Workers, mapper
 from pyrometer.models import SCENARIOS, scenario_class
-from pyrometer.models.regression.online.method import Online
 from pyrometer.report.text import comparison_text
 from pyrometer.report.verdict import verdict_html
 
-ALL_METHODS = METHODS | {"online": Online}
+
+def _online() -> Method:
+    from pyrometer.models.regression.online.method import Online  # it brings in SciPy, which other methods do without
+
+    return Online()
+
+
+ALL_METHODS = METHODS | {"online": _online}
 
 
 class Comparison(comparison.Comparison):

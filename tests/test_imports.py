@@ -10,6 +10,7 @@ import pyrometer
 
 PACKAGE = Path(pyrometer.__file__).parent
 LAYERS = [
+    "collector",
     "errors",
     "data",
     "diagnostics",

@@ -8,6 +8,7 @@ from typing import Any
 import pyro.distributions as dist
 import torch
 from pyro import poutine
+from pyro.distributions.util import broadcast_shape
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
@@ -26,6 +27,7 @@ from pyrometer.density.supports import (
     support_of,
     tensors_of,
     to_support,
+    unconstrained_shape,
     unwrapped,
 )
 from pyrometer.errors import InputError
@@ -146,7 +148,7 @@ class Prototype(Messenger):
                 f"The support of {site['name']!r}, {support_of(fn)}, has no map from unconstrained space. "
                 "Write the site in terms of one that has."
             ) from None
-        shape, dtype = torch.Size(transform.inverse_shape(fn.shape())), self.dtype or own_dtype(fn)
+        shape, dtype = unconstrained_shape(transform, fn.shape()), self.dtype or own_dtype(fn)
         centre = torch.zeros(shape, dtype=torch.float64, device=self.device)
         spread = torch.ones_like(centre)
         located = isinstance(base, LOCATION_SCALE)
@@ -229,7 +231,7 @@ class Prototype(Messenger):
 def _crossed(site: Site) -> bool:
     """Whether n data repeat n times along another dimension, as when (n, 1) meets (n,), with no plates for both."""
     fn, value = site["fn"], site["value"]
-    shape = torch.broadcast_shapes(fn.shape(), value.shape)
+    shape = broadcast_shape(fn.shape(), value.shape)
     own = dict(enumerate(value.shape, -value.ndim))
     plates = {frame.dim - fn.event_dim for frame in site["cond_indep_stack"] if frame.vectorized}
     repeated = [dim for dim in range(-len(shape), 0) if shape[dim] > own.get(dim, 1)]

@@ -203,3 +203,10 @@ class _PositiveDefinite(Transform):
     def log_abs_det_jacobian(self, x: Tensor, y: Tensor) -> Tensor:
         size = y.shape[-1]
         return size * log(2) + (x[..., :size] * torch.arange(size + 1, 1, -1, device=x.device)).sum(-1)
+
+
+def unconstrained_shape(transform: Transform, shape: torch.Size) -> torch.Size:
+    """An elementwise map is not asked, since torch would import SymPy to answer."""
+    while isinstance(transform, torch.distributions.IndependentTransform):
+        transform = transform.base_transform
+    return torch.Size(transform.inverse_shape(shape)) if transform.domain.event_dim else shape

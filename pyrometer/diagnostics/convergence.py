@@ -7,7 +7,6 @@ from collections.abc import Mapping
 
 import numpy as np
 import pandas as pd
-from arviz_stats.base import array_stats
 
 from pyrometer.diagnostics.findings import Diagnostics, check
 from pyrometer.diagnostics.rank_statistics import rank_statistics
@@ -55,6 +54,8 @@ def mixing(draws: Mapping[str, np.ndarray], superchains: int = 0) -> pd.DataFram
 
 def monte_carlo_error(draws: Mapping[str, np.ndarray]) -> pd.DataFrame:
     """The standard errors of each scalar's mean and sd, and its autocorrelation at lag 1."""
+    from arviz_stats.base import array_stats  # which takes as long to import as torch
+
     names, values = columns(draws)
     with np.errstate(divide="ignore", invalid="ignore"):
         # ArviZ's own error of an sd takes the mean's effective size, which for NUTS can be twice that of the squares.

@@ -1,7 +1,6 @@
 """The checks of any Hamiltonian sampler: divergences, and E-BFMI (Betancourt 2016)."""
 
 import numpy as np
-from arviz_stats.base import array_stats
 
 from pyrometer.diagnostics.findings import Diagnostics, check
 
@@ -36,7 +35,7 @@ def review_energy(diverging: np.ndarray, energy: np.ndarray | None, positions: n
     if energy is None or energy.shape[1] < 20:
         return found
     with np.errstate(divide="ignore", invalid="ignore"):
-        least = float(array_stats.bfmi(energy).min())
+        least = float((np.square(np.diff(energy)).mean(1) / energy.var(1, ddof=1)).min())
     return (
         found
         + Diagnostics(figures={"e_bfmi": least})

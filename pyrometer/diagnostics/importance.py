@@ -1,8 +1,8 @@
 """What a guide's draws say of the ELBO and the evidence, as importance samples."""
 
 import numpy as np
-from arviz_stats.base import array_stats
-from scipy.special import logsumexp, softmax
+import torch
+from pyro.ops.stats import fit_generalized_pareto
 
 _FEWEST = 200  # draws from which to fit a Pareto tail
 
@@ -26,12 +26,19 @@ def smoothed(log_ratios: np.ndarray) -> tuple[np.ndarray | None, dict[str, float
     log_ratios = np.where(np.isnan(log_ratios), -np.inf, log_ratios)
     if len(log_ratios) < _FEWEST or not np.isfinite(np.median(log_ratios)) or np.isposinf(log_ratios).any():
         return None, {}
-    figures = {"log_evidence": float(logsumexp(log_ratios) - np.log(len(log_ratios)))}
+    ratios = np.exp(np.maximum(log_ratios - log_ratios.max(), -700))
+    figures = {"log_evidence": float(log_ratios.max() + np.log(ratios.mean())), "k_hat": 0.0}
     if log_ratios.max() - np.median(log_ratios) < 0.01:  # an exact fit: there is no tail, only rounding
-        return softmax(log_ratios), figures | {"k_hat": 0.0}
-    tail = np.sort(log_ratios)[-int(min(len(log_ratios) / 5, 3 * len(log_ratios) ** 0.5)) - 1 :]
-    if len(np.unique(tail.round(9))) < len(tail) / 10:  # as over few discrete states: the weights have a bound
-        return softmax(log_ratios), figures | {"k_hat": 0.0}
+        return ratios / ratios.sum(), figures
+    order = log_ratios.argsort()[-int(min(len(log_ratios) / 5, 3 * len(log_ratios) ** 0.5)) - 1 :]
+    if len(np.unique(log_ratios[order].round(9))) < len(order) / 10:  # as over few discrete states: they have a bound
+        return ratios / ratios.sum(), figures
+    cutoff, tail = ratios[order[0]], order[1:]
+    try:
+        k_hat, scale = fit_generalized_pareto(torch.from_numpy(ratios[tail] - cutoff))
+    except ZeroDivisionError:  # so much of the tail has underflowed that a few draws hold all the weight
+        return ratios / ratios.sum(), figures | {"k_hat": np.inf}
     with np.errstate(all="ignore"):
-        log_weights, k_hat = array_stats.psislw(-np.maximum(log_ratios - log_ratios.max(), -700))
-    return softmax(log_weights), figures | {"k_hat": float(k_hat)}
+        quantiles = scale * np.expm1(-k_hat * np.log1p(-np.arange(0.5, len(tail)) / len(tail))) / k_hat
+    ratios[tail] = np.minimum(cutoff + quantiles, 1) if np.isfinite(quantiles).all() else ratios[tail]
+    return ratios / ratios.sum(), figures | {"k_hat": k_hat}

@@ -6,7 +6,7 @@ ArviZ takes a scalar at a time, which is a third of a small fit. A test holds th
 from functools import lru_cache
 
 import numpy as np
-from scipy import fft, special
+import torch
 
 _TAILS = (0.05, 0.95)
 
@@ -31,7 +31,7 @@ def rank_statistics(values: np.ndarray, superchains: int = 0) -> np.ndarray:
 @lru_cache(maxsize=4)
 def _scores(count: int) -> np.ndarray:
     """Blom's normal score of each rank, by halves."""
-    return special.ndtri((np.arange(2 * count - 1) / 2 + 5 / 8) / (count + 1 / 4))
+    return torch.special.ndtri(torch.from_numpy((np.arange(2 * count - 1) / 2 + 5 / 8) / (count + 1 / 4))).numpy()
 
 
 def _normal_scores(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -60,8 +60,8 @@ def _nested_r_hat(values: np.ndarray, superchains: int) -> np.ndarray:
 def _ess(values: np.ndarray) -> np.ndarray:
     """By Geyer's (1992) initial monotone sequence of autocorrelations in pairs."""
     count, length, means = values[0].size, values.shape[2], values.mean(2, keepdims=True)
-    spectrum = fft.rfft(values - means, padded := fft.next_fast_len(2 * length, real=True))
-    covariance = fft.irfft((spectrum.real**2 + spectrum.imag**2).mean(1), padded)[:, :length] / length
+    spectrum = np.fft.rfft(values - means, padded := 1 << (2 * length - 1).bit_length())
+    covariance = np.fft.irfft((spectrum.real**2 + spectrum.imag**2).mean(1), padded)[:, :length] / length
     total = covariance[:, :1] + means.var(1, ddof=1)
     correlation = 1 - (covariance[:, :1] * length / (length - 1) - covariance) / total
     correlation[:, 0] = 1

@@ -1,8 +1,7 @@
 """Scores of predictions against what happened, on plain arrays. Draws are (draw, row)."""
 
 import numpy as np
-from scipy.special import logsumexp
-from scipy.stats import rankdata
+import scipy
 
 
 def rmse(observed: np.ndarray, predicted: np.ndarray) -> float:
@@ -16,7 +15,7 @@ def coverage(observed: np.ndarray, lower: np.ndarray, upper: np.ndarray) -> floa
 
 def elpd(log_likelihood: np.ndarray) -> float:
     """The log predictive density of a row, log mean over draws of p(y | draw), averaged over the rows."""
-    return float(np.mean(logsumexp(log_likelihood, axis=0) - np.log(len(log_likelihood))))
+    return float(np.mean(scipy.special.logsumexp(log_likelihood, axis=0) - np.log(len(log_likelihood))))
 
 
 def auc(observed: np.ndarray, score: np.ndarray) -> float:
@@ -25,7 +24,7 @@ def auc(observed: np.ndarray, score: np.ndarray) -> float:
     pairs = float(yes.sum()) * float((~yes).sum())
     if not pairs:
         return float("nan")
-    return float((rankdata(score)[yes] - np.arange(1, yes.sum() + 1)).sum() / pairs)
+    return float((scipy.stats.rankdata(score)[yes] - np.arange(1, yes.sum() + 1)).sum() / pairs)
 
 
 def log_loss(observed: np.ndarray, probability: np.ndarray) -> float:

@@ -6,7 +6,6 @@ gradients serve as well as exact ones.
 """
 
 import numpy as np
-from arviz_stats.base import array_stats
 
 from pyrometer.diagnostics.findings import Diagnostics, check
 
@@ -17,6 +16,8 @@ _ADVICE = "The step is too large: lower it, raise batch_size, or use adjusted=Tr
 
 def review_temperature(positions: np.ndarray, gradients: np.ndarray, overflows: int) -> Diagnostics:
     """Both arrays are (chain, draw, coordinate)."""
+    from arviz_stats.base import array_stats  # which takes as long to import as torch
+
     with np.errstate(all="ignore"):
         heat = -(positions - positions.mean((0, 1))) * gradients
         score = gradients / np.sqrt(np.square(gradients).mean((0, 1)))

@@ -7,10 +7,12 @@ SAMPLING = 2e12  # about four minutes; random walks and Langevin chains get half
 TRAINING = 1e12
 CHECKING = 4e11  # a guide's short NUTS run
 WEIGHING = 2e10  # its importance weights
+BLOCK = 2e10  # between two looks for Ctrl-C
 PRECONDITIONED_MOVES = 1_000_000_000  # of one latent in one chain, under a given metric: about two minutes
 
 # What other work costs, in operations a chain, as timed on two cores. The GPU's figure is a guess.
 CALL = 20_000  # the Python around one leapfrog step
+NATIVE_CALL = 300  # the same, in machine code
 LATENT = 200  # a step's metric and tree, for each latent
 PLAIN_RUN = 2_000_000  # a small model in plain Pyro
 GPU_SPEED = 16

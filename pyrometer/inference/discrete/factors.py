@@ -1,11 +1,13 @@
 """The terms of an all-discrete model, written out as tables."""
 
+from __future__ import annotations
+
 import math
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from scipy import sparse
+import scipy
 
 from pyrometer.errors import Unsupported
 from pyrometer.inference.discrete.structure import PROBES, colours
@@ -25,7 +27,7 @@ class Factor:
     scope: tuple[int, ...]
     table: np.ndarray
 
-    def given(self, free: frozenset[int], states: np.ndarray) -> "Factor":
+    def given(self, free: frozenset[int], states: np.ndarray) -> Factor:
         """This factor with the variables outside `free` fixed at each chain's state."""
         kept = [axis for axis, variable in enumerate(self.scope) if variable in free]
         fixed = [axis for axis, variable in enumerate(self.scope) if variable not in free]
@@ -36,7 +38,7 @@ class Factor:
         return Factor(tuple(self.scope[axis] for axis in kept), table[index])
 
 
-def tabulate(terms: Terms, links: sparse.csr_array) -> list[Factor]:
+def tabulate(terms: Terms, links: scipy.sparse.csr_array) -> list[Factor]:
     """One factor for each distinct scope, by running the model at every joint value of that scope.
 
     Variables that share no term take their values together, so a plate costs no more runs than one element.
@@ -79,7 +81,7 @@ def verify(terms: Terms, factors: list[Factor], states: np.ndarray) -> None:
 _Member = tuple[np.ndarray, np.ndarray, np.ndarray, tuple[int, ...]]  # terms, variables, colours, grid
 
 
-def _passes(terms: Terms, links: sparse.csr_array) -> list[list[_Member]]:
+def _passes(terms: Terms, links: scipy.sparse.csr_array) -> list[list[_Member]]:
     """The sites, packed into groups that share no variable and so can be tabulated in the same runs."""
     passes: list[tuple[set[int], list[_Member]]] = []
     for name, index in terms.index.items():

@@ -4,9 +4,11 @@ Following values through the model tells which sites a term reads. Which of thei
 by changing them: an element of a plate most often matters only to the terms at its own index.
 """
 
+from __future__ import annotations
+
 import numpy as np
+import scipy
 import torch
-from scipy import sparse
 
 from pyrometer.inference.discrete.terms import BATCH_VALUES, Terms
 
@@ -14,7 +16,7 @@ PROBES = 24  # states at which a dependence is looked for
 SMALL_TABLE = 4096  # up to this many joint values, assuming a dependence is cheaper than testing it
 
 
-def scopes(terms: Terms) -> sparse.csr_array:
+def scopes(terms: Terms) -> scipy.sparse.csr_array:
     """A (term, variable) matrix, true where the term depends on the variable."""
     aligned = _aligned(terms)
     rows, columns = [np.zeros(0, int)], [np.zeros(0, int)]
@@ -42,12 +44,12 @@ def scopes(terms: Terms) -> sparse.csr_array:
             rows.append(watched[_moved_by(terms, variable)[watched]])
             columns.append(np.full(len(rows[-1]), variable))
     row, column = np.concatenate(rows), np.concatenate(columns)
-    return sparse.csr_array((np.ones(len(row), bool), (row, column)), shape=(terms.count, terms.width))
+    return scipy.sparse.csr_array((np.ones(len(row), bool), (row, column)), shape=(terms.count, terms.width))
 
 
-def colours(links: sparse.csr_array) -> np.ndarray:
+def colours(links: scipy.sparse.csr_array) -> np.ndarray:
     """A colour for each column, such that the columns of any one row all differ."""
-    by_column = sparse.csc_array(links)
+    by_column = scipy.sparse.csc_array(links)
     taken = [0] * links.shape[0]  # each row's colours, as bits
     found = np.zeros(links.shape[1], int)
     for column in np.flatnonzero(np.diff(by_column.indptr)):

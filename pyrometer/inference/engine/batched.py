@@ -1,19 +1,19 @@
 """Choose the fastest tier that gives the function's own answers."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from math import prod
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from pyrometer.inference.engine.collector import uncollected
+from pyrometer.collector import uncollected
 from pyrometer.inference.engine.compiler import Compiled, listed
 from pyrometer.inference.engine.graph import Graph, Untraceable
 from pyrometer.inference.engine.noise import Supply, surveyed
-from pyrometer.inference.engine.packed import Layout, Packed
+from pyrometer.inference.engine.packed import Layout, Packed, Staged
 from pyrometer.inference.engine.plain import Plain, is_fault
 from pyrometer.inference.engine.probes import Probes, of_chain
 from pyrometer.inference.engine.replay import Replayed
@@ -25,28 +25,6 @@ Program = Callable[[Sequence[Tensor], int], Tensor]
 _PROBES = 3  # chains on which a tier is compared with the function
 _WATCHED_CALLS = 100  # how long to wait for a finite value of an element that the probes gave none of
 _UNFAITHFUL = "its trace gave other values than the model itself"
-
-
-class Taped(NamedTuple):
-    """One call. The function's noise, if it takes any, came from `supply`."""
-
-    program: Program
-    inputs: list[Tensor]
-    output: Tensor
-    supply: Supply | None
-
-
-_tapes: list[list[Taped]] = []
-
-
-@contextmanager
-def taping() -> Iterator[list[Taped]]:
-    """A list that gains each call made inside."""
-    _tapes.append([])
-    try:
-        yield _tapes[-1]
-    finally:
-        _tapes.pop()
 
 
 @dataclass
@@ -84,13 +62,15 @@ class Batched:
 
     def __init__(self, fn: Callable[..., Any], engine: str = "auto", strict: bool = False) -> None:
         self.fn, self.engine, self.strict = fn, engine, strict
-        self.tier, self.reason, self.work = "plain", "", 0
+        self.tier, self.reason, self.work, self.lanes = "plain", "", 0, 0
         self._plain = Plain(fn)
         self._program: Program | None = None
         self._watched: _Candidate | None = None
         self.supply: Supply | None = None
 
     def __call__(self, *args: Tensor | Packed, chains: int = 0) -> Packed:
+        if isinstance(args[0], Staged):
+            return args[0].script.call(self, args)
         flats, chains = self._flats(args, chains)
         if self._program is None:
             with uncollected():  # tracing keeps all that it makes, and passes over that cost a third of its time
@@ -100,9 +80,17 @@ class Batched:
         if self._watched and (program := self._checked_again(self._watched, inputs, flat)):
             self._program = program
             flat = program(inputs if self.supply else flats, chains)
-        if _tapes:
-            _tapes[-1].append(Taped(self._program, flats, flat, self.supply))
         return Packed(self._plain.gives, flat)
+
+    def native(self, args: Sequence[Staged], chains: int) -> tuple[Program | None, Layout | None, Sequence[int]]:
+        """For a `Script`: its program if that needs no more checking, its result's fields, and its noise's counts."""
+        if self._program is None and not self.checked:  # then any values will do to trace it
+            shapes = [(arg.layout.size, chains) if arg.varying else (arg.layout.size,) for arg in args]
+            flats = [torch.linspace(1, 2, prod(shape), dtype=torch.float64).reshape(shape) for shape in shapes]
+            self(*(Packed(arg.layout, flat) for arg, flat in zip(args, flats, strict=True)))
+        if self._program is None or self._watched:
+            return None, None, ()
+        return self._program, self._plain.gives, self.supply.counts if self.supply else ()
 
     def plain(self, *args: Tensor | Packed, chains: int = 0) -> Packed:
         """`fn` itself on each chain that is not idle, whatever the tier. Its exceptions come through."""
@@ -254,7 +242,7 @@ class Batched:
             return None
 
     def _use(self, compiled: Compiled) -> Program:
-        self.tier, self.work = "compiled", compiled.work
+        self.tier, self.work, self.lanes = "compiled", compiled.work, compiled.lanes
         return compiled
 
     def _use_plain(self, reason: str) -> Program:

@@ -138,11 +138,6 @@ class Block:
 
     def __init__(self, normal: Tensor, uniform: Tensor) -> None:
         self.normal, self.uniform, self.numbers = normal, uniform, iter(range(len(normal)))
-        self._places = [(stream.data_ptr(), stream[0].nbytes) for stream in (normal, uniform)]
-
-    def addresses(self, number: int) -> tuple[int, int]:
-        (normal, normal_step), (uniform, uniform_step) = self._places
-        return normal + number * normal_step, uniform + number * uniform_step
 
 
 class Supply:

@@ -95,6 +95,18 @@ class Packed:
         return self.flat.select(0, self.layout.fields[name][0].start).tolist()
 
     def __getattr__(self, name: str) -> Tensor:
-        if name in self.__slots__ or name not in self.layout.fields:
+        if name in Packed.__slots__ or name not in self.layout.fields:
             raise AttributeError(name)
         return self.layout.field(self.flat.t(), name)
+
+
+class Staged(Packed):
+    """A `Packed` that has no values yet: a place in the memory of the `Script` that is being written."""
+
+    __slots__ = ("pointer", "script", "varying")
+
+    def __init__(self, layout: Layout, script: Any, pointer: str, varying: bool) -> None:
+        self.layout, self.script, self.pointer, self.varying = layout, script, pointer, varying
+
+    def head(self, layout: Layout) -> "Staged":
+        return Staged(layout, self.script, self.pointer, self.varying)

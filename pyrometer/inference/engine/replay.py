@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pyrometer.inference.engine.collector import uncollected
+from pyrometer.collector import uncollected
 from pyrometer.inference.engine.graph import Call
 from pyrometer.inference.engine.traced import Traced
 

@@ -13,7 +13,6 @@ from functools import cache
 from typing import Any
 
 import torch
-import torch.fx.experimental.symbolic_shapes  # torch.broadcast_shapes would import it mid-trace
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 

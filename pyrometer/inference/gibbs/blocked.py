@@ -5,13 +5,14 @@ Zeros in the tables can cut the states into islands, between which small blocks 
 large as `block_size` allows and overlap. Where a zero still spans blocks, the chains must prove free.
 """
 
+from __future__ import annotations
+
 from collections import defaultdict
 from dataclasses import dataclass
 
 import numpy as np
+import scipy
 import torch
-from scipy import sparse
-from scipy.sparse.csgraph import connected_components
 
 from pyrometer.diagnostics.findings import Diagnostics, check
 from pyrometer.errors import InputError
@@ -127,11 +128,11 @@ class BlockedChains(Chains):
 
     def _zeros_lie_within_blocks(self) -> bool:
         """If so, the possible states are a product over blocks, and a chain can reach them all."""
-        graph = sparse.lil_array((self.terms.width, self.terms.width), dtype=bool)
+        graph = scipy.sparse.lil_array((self.terms.width, self.terms.width), dtype=bool)
         for factor in self.factors:
             if factor.scope and factor.table.min() == -np.inf:
                 graph[factor.scope[0], list(factor.scope)] = True
-        count, group = connected_components(graph, directed=False)
+        count, group = scipy.sparse.csgraph.connected_components(graph, directed=False)
         groups = [np.flatnonzero(group == each).tolist() for each in range(count)]
         return all(any(block.free.issuperset(each) for block in self.blocks) for each in groups)
 

@@ -4,13 +4,15 @@ Discrete variables that share no term are conditionally independent, so they are
 any length takes one run of the model for each value in its support.
 """
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import scipy
 import torch
-from scipy import sparse
 from torch.distributions import Distribution
 
 from pyrometer.diagnostics.findings import Diagnostics, check
@@ -33,7 +35,7 @@ class _Move:
 
     groups: np.ndarray  # (group, member)
     options: np.ndarray  # (option, member)
-    terms: sparse.csr_array  # (group, term)
+    terms: scipy.sparse.csr_array  # (group, term)
 
 
 class SitewiseChains(Chains):
@@ -42,7 +44,7 @@ class SitewiseChains(Chains):
     def __init__(
         self,
         terms: Terms,
-        links: sparse.csr_array,
+        links: scipy.sparse.csr_array,
         groups: Sequence[np.ndarray],
         conditionals: Mapping[str, Conditional],
         chains: int,
@@ -173,12 +175,12 @@ class SitewiseChains(Chains):
             )
 
 
-def _moves(groups: np.ndarray, links: sparse.csr_array, sizes: np.ndarray) -> list[_Move]:
+def _moves(groups: np.ndarray, links: scipy.sparse.csr_array, sizes: np.ndarray) -> list[_Move]:
     """`groups`, whose members have the same sizes column by column, in sets that share no term."""
     owner = np.repeat(np.arange(len(groups)), groups.shape[1])
-    members = sparse.csr_array((np.ones(groups.size, bool), (groups.ravel(), owner)), (len(sizes), len(groups)))
+    members = scipy.sparse.csr_array((np.ones(groups.size, bool), (groups.ravel(), owner)), (len(sizes), len(groups)))
     touched = links @ members
     colour, shape = colours(touched), sizes[groups[0]]
     options = np.stack(np.unravel_index(np.arange(math.prod(shape)), shape), 1)
-    by_group = sparse.csr_array(touched.T, dtype=float)
+    by_group = scipy.sparse.csr_array(touched.T, dtype=float)
     return [_Move(groups[colour == c], options, by_group[np.flatnonzero(colour == c)]) for c in np.unique(colour)]

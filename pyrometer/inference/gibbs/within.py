@@ -11,9 +11,10 @@ from pyrometer.diagnostics.findings import Diagnostics
 from pyrometer.inference.discrete.terms import Values
 from pyrometer.inference.engine import Batched, Packed
 from pyrometer.inference.gibbs.sitewise import SitewiseChains
-from pyrometer.inference.mcmc.metropolis import Metropolis, Walk, WalkChains, best_acceptance, walk_iterations
+from pyrometer.inference.mcmc.metropolis import Metropolis, Walk, WalkChains
 from pyrometer.inference.mcmc.nuts import NUTS, NutsChains
 from pyrometer.inference.mcmc.sampler import Chains, Record
+from pyrometer.inference.mcmc.warmup import Warmup
 from pyrometer.inference.method import Context
 from pyrometer.inference.posterior import Sites
 from pyrometer.inference.problem import Problem
@@ -85,15 +86,16 @@ class _Alternating:
     """Makes every transition of a kernel, in warm-up too, alternate with a sweep of the other sites."""
 
     target: Any
-    state: Packed
+    interleaved = True
 
-    def move(self, state: Packed, step_size: Packed, metric: Packed, depth_cut: int) -> tuple[Packed, Tensor]:
-        return self._kernel().move(self.target.alternate(state), step_size, metric, depth_cut)
+    def between(self, state: Packed) -> Packed:
+        return self.target.alternate(self._kernel().between(state))
 
-    def step(self) -> Record:
-        record = self._kernel().step()
-        self.state = self.target.alternate(self.state)
-        return record | self.target.others.record()
+    def next_draws(self, most: int, thin: int) -> Record:
+        """The other sites' record is of the sweep that goes first, which holds the last draw's continuous values."""
+        for _ in range(thin):
+            record = self._kernel().next_draws(1, 1)
+        return record | {name: values[:, None] for name, values in self.target.others.record().items()}
 
     def sites(self, kept: Record) -> Sites:
         return self.target.others.sites(kept)
@@ -121,6 +123,6 @@ def within(kernel: NUTS | Metropolis, others: SitewiseChains, context: Context) 
     state = target.starts(len(others.states))
     if isinstance(kernel, NUTS):
         return _Nuts(kernel, target, state)
-    chains = _Walk(target, Walk(target), state, best_acceptance(target.size), walk_iterations(target.size))
-    chains.adapt(kernel.warmup)
+    chains = _Walk(target, Walk(target), state)
+    Warmup(chains).run(kernel.warmup)
     return chains

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -13,29 +13,19 @@ from pyrometer.density.space import placing
 from pyrometer.diagnostics.findings import Diagnostics
 from pyrometer.errors import InputError
 from pyrometer.guides.whitening import Whitening
-from pyrometer.inference import budgets
-from pyrometer.inference.engine import Batched, CachedKernel, CallTape, Packed
-from pyrometer.inference.mcmc.jumps import JOINS, Joinable
+from pyrometer.inference.engine import Batched, CachedKernel, Layout, Packed
+from pyrometer.inference.mcmc.jumps import JOINS
+from pyrometer.inference.mcmc.kernel import KernelChains, Move, blank_move
 from pyrometer.inference.mcmc.metric import diagonal
 from pyrometer.inference.mcmc.sampler import Chains, Plan, Record, Sampler
 from pyrometer.inference.mcmc.warmup import Warmup
 from pyrometer.inference.method import Context
-from pyrometer.inference.posterior import Sites
 from pyrometer.inference.problem import Problem
 from pyrometer.inference.target.audit import audit
 from pyrometer.inference.target.density import Point, Target, space_of
 from pyrometer.inference.target.stalls import review_continuity
 
 Proposal = Callable[[dict[str, Tensor]], Mapping[str, Any]]
-
-
-class Move(NamedTuple):
-    """The `Point` that a chain is at after a proposal, and the chance that the proposal had."""
-
-    position: Tensor
-    gradient: Tensor
-    log_density: Tensor
-    acceptance: Tensor
 
 
 def accept(old: Point, new: Point, correction: Tensor) -> Move:
@@ -57,10 +47,10 @@ def walk_iterations(size: int) -> int:
 
 
 class Walk:
-    """One random-walk step for each chain: `Walk(target)(state, step_size, metric)` is a `Move`."""
+    """One random-walk step for each chain: `Walk(target)(point, step_size, metric, *conditions)` is a `Move`."""
 
     def __init__(self, target: Target) -> None:
-        self.target, self.step = target, CallTape(self._step)
+        self.target, self.gives = target, Layout.of(blank_move(target))
         self.propose, self.decide = CachedKernel(self._propose), CachedKernel(self._decide)
 
     @staticmethod
@@ -71,10 +61,7 @@ class Walk:
     def _decide(old: Point, new: Point, step_size: Tensor, metric: Whitening) -> Move:
         return accept(old, new, torch.zeros_like(step_size))
 
-    def __call__(self, state: Packed, step_size: Packed, metric: Packed) -> Packed:
-        return self.step(state.head(self.target.point), step_size, metric, *self.target.conditions)
-
-    def _step(self, old: Packed, step_size: Packed, metric: Packed, *conditions: Packed) -> Packed:
+    def __call__(self, old: Packed, step_size: Packed, metric: Packed, *conditions: Packed) -> Packed:
         new = self.target.evaluate(self.propose(old, step_size, metric), *conditions)
         return self.decide(old, new.head(self.target.point), step_size, metric)
 
@@ -110,20 +97,17 @@ class Metropolis(Sampler):
     def start(self, problem: Problem, context: Context) -> Chains:
         adapting = self.step is None and self.proposal is None
         target = Target(space_of(problem, context), context, recentre=adapting)
-        size, state = target.size, target.spread_chains(self.chains)
-        walk = _Hastings(target, self.proposal) if self.proposal else Walk(target)
-        chains = WalkChains(
-            target, walk, state, acceptance=best_acceptance(size), iterations_a_step=walk_iterations(size)
-        )
+        state = target.spread_chains(self.chains)
+        chains = WalkChains(target, _Hastings(target, self.proposal) if self.proposal else Walk(target), state)
         chains.joins = JOINS * self.jumps
         if adapting:
             chains.smooth = review_continuity(target, state.position).ok
-            chains.adapt(self.warmup)
+            Warmup(chains).run(self.warmup)
             return chains
         ones = torch.ones_like(state.position)
-        chains.settings = (Packed.of((self.step or 1) * ones[:, 0]), Packed.shared(diagonal(ones[0])))
-        for _ in range(100 * chains.iterations_a_step if self.warmup is None else self.warmup):
-            chains.step()
+        chains.step_size, chains.metric = (self.step or 1) * ones[:, 0], diagonal(ones[0])
+        for _ in chains.blocks(100 * chains.iterations_a_step if self.warmup is None else self.warmup):
+            pass
         return chains
 
 
@@ -131,7 +115,7 @@ class _Hastings:
     """A step with the user's proposal, which lives in the model's own space."""
 
     def __init__(self, target: Target, proposal: Proposal) -> None:
-        self.target, self.proposal = target, proposal
+        self.target, self.proposal, self.gives = target, proposal, Layout.of(blank_move(target))
         self.propose = Batched(self._propose, target.context.for_checks().engine)
         self.decide = CachedKernel(accept)
 
@@ -159,63 +143,27 @@ class _Hastings:
         correction = torch.where(torch.as_tensor(gap) < 1e-3, odds + old.log_jacobian - new.log_jacobian, -torch.inf)
         return {"value": position, "correction": correction}
 
-    def __call__(self, state: Packed, *_: Packed) -> Packed:
-        old = state.head(self.target.point)
+    def __call__(self, old: Packed, *_: Packed) -> Packed:
         proposed = self.propose(old)
         return self.decide(old, self.target(proposed.value).head(self.target.point), proposed.correction)
 
 
-class WalkChains(Joinable):
+class WalkChains(KernelChains):
     """Chains that make one proposal a step. `iterations_a_step` of their steps go about as far as one of NUTS."""
 
-    smooth = gives_up = True
-
     def __init__(
-        self, target: Target, walk: Callable[..., Packed], state: Packed, acceptance: float, iterations_a_step: int
+        self, target: Target, walk: Walk | _Hastings, state: Packed, tuning: tuple[float, int] | None = None
     ) -> None:
-        self.target, self.walk, self.state, self.acceptance, self.iterations_a_step = (
-            target,
-            walk,
-            state,
-            acceptance,
-            iterations_a_step,
-        )
-        self.tier, self.reason, self.count = (target.evaluate.tier, target.evaluate.reason, len(state.log_density))
+        """`tuning` is the acceptance to aim for and `iterations_a_step`, where they are not a random walk's."""
+        super().__init__(target, state, walk, target.evaluate.lanes * isinstance(walk, Walk))
+        self.acceptance, self.iterations_a_step = tuning or (best_acceptance(target.size), walk_iterations(target.size))
         self.plan = Plan(
             draws=max(8000 // self.count, 100),
             max_draws=max(400_000 // self.count, 1000),
-            thin=max(iterations_a_step // 4, 1),
+            thin=max(self.iterations_a_step // 4, 1),
         )
-        self.steps = 0
-
-    def adapt(self, iterations: int | None, metric: Whitening | None = None) -> Warmup:
-        warm = Warmup(self.target, self, self.state, metric)
-        warm.run(iterations)
-        self.state, self.settings = warm.state, (Packed.of(warm.step_size), Packed.shared(warm.metric))
-        return warm
-
-    def move(self, state: Packed, step_size: Packed, metric: Packed, depth_cut: int) -> tuple[Packed, Tensor]:
-        self.steps += 1
-        state = self.walk(state, step_size, metric)
-        return state, state.acceptance
-
-    def exhausted(self, share: float = 1) -> bool:
-        return self.steps * self.count * (self.target.work + 2 * budgets.CALL) > share * budgets.SAMPLING / 2
-
-    def stalls(self, states: list[Packed], step_size: Tensor) -> bool:
-        return False
-
-    def step(self) -> Record:
-        self.steps += 1
-        self.state = self.walk(
-            self.state if self.steps % self.iterations_a_step else self.jump(self.state), *self.settings
-        )
-        return {name: self.state.copy(name) for name in ("position", "log_density", "acceptance")}
-
-    def sites(self, kept: Record) -> Sites:
-        return self.target.sites(kept["position"])
 
     def review(self, kept: Record) -> Diagnostics:
-        figures = {"acceptance": kept["acceptance"].mean().item(), "step_size": self.settings[0].value[0].item()}
-        traces = {"log_density": kept["log_density"][..., 0].numpy(force=True)}
+        figures = {"acceptance": kept["acceptance"].mean().item(), "step_size": self.step_size[0].item()}
+        traces = {"log_density": kept["log_density"].numpy(force=True)}
         return Diagnostics(figures=figures, traces=traces) + audit(self.target, kept["position"]) + self.target.notes

@@ -1,6 +1,5 @@
 """The No-U-Turn sampler, over many chains at once."""
 
-from collections import deque
 from dataclasses import dataclass
 from math import ceil, log2
 from typing import ClassVar
@@ -15,14 +14,15 @@ from pyrometer.errors import InputError
 from pyrometer.guides.whitening import Whitening
 from pyrometer.inference import budgets
 from pyrometer.inference.engine import Packed
-from pyrometer.inference.mcmc.jumps import JOINS, Joinable
+from pyrometer.inference.engine.control import State
+from pyrometer.inference.mcmc.jumps import JOINS
+from pyrometer.inference.mcmc.kernel import KernelChains, Run, scalar
 from pyrometer.inference.mcmc.metric import DENSE_UP_TO
 from pyrometer.inference.mcmc.pyro_own import PyroChains
 from pyrometer.inference.mcmc.sampler import Chains, Plan, Record, Sampler
-from pyrometer.inference.mcmc.trajectory import Transition, Tree
+from pyrometer.inference.mcmc.trajectory import Draw, Transition
 from pyrometer.inference.mcmc.warmup import Warmup
 from pyrometer.inference.method import Context
-from pyrometer.inference.posterior import Sites
 from pyrometer.inference.problem import Problem
 from pyrometer.inference.target.audit import audit
 from pyrometer.inference.target.density import Target, space_of
@@ -36,7 +36,7 @@ _MANY, _SUPERCHAINS = 64, 8  # from this many chains up, they start in groups an
 _CRAWLING, _COLLAPSED = 0.02, 1e-5  # step sizes, where the metric has made the posterior's sds about 1
 _STALLED_DEPTH = 4  # a run that has no hope still returns some draws, cheaply
 _ACCEPTANCES = (0.8, 0.93, 0.99)  # Stan's default, then steps towards the 0.99 that its manual advises
-_STATISTICS = Tree._fields[Tree._fields.index("log_density") : Tree._fields.index("stopped") + 1]
+_STRIDE, _LONGEST_STRIDE = 0.3, 32  # between a tree's points: whitened time, and steps
 
 
 @stored("nuts")
@@ -80,10 +80,9 @@ class NUTS(Sampler):
         return NutsChains(self, target, state)
 
 
-class NutsChains(Joinable):
-    iterations_a_step = 1
-    smooth = gives_up = True
+class NutsChains(KernelChains):
     audited = False
+    recorded = tuple(name for name in Draw._fields if name != "gradient")
 
     def __init__(
         self,
@@ -94,59 +93,49 @@ class NutsChains(Joinable):
         budget: float = budgets.SAMPLING,
         draws: int | None = None,
     ) -> None:
-        self.method, self.target, self.budget = method, target, budget
-        self.tier, self.reason = target.evaluate.tier, target.evaluate.reason
-        self.count = len(state.log_density)
+        super().__init__(target, state, Transition(target, method.max_depth), target.evaluate.lanes)
+        self.method, self.allowed, self.depth, self.length = method, budget, method.max_depth, 32
         self.plan = Plan(draws=draws or max(4000 // self.count, 50), max_draws=max(64_000 // self.count, 1000))
         if self.count >= _MANY and not self.count % _SUPERCHAINS:
             self.superchains = _SUPERCHAINS
-            state = target(state.position[:_SUPERCHAINS].repeat_interleave(self.count // _SUPERCHAINS, 0))
+            self.state = target(state.position[:_SUPERCHAINS].repeat_interleave(self.count // _SUPERCHAINS, 0))
         self.acceptance, *self.cautious = [method.target_accept] if method.target_accept else _ACCEPTANCES
-        self.transition = Transition(target)
-        self.lengths: list[Tensor] = []
-        self.latest: deque[Packed] = deque(maxlen=25 if target.size <= DENSE_UP_TO else 0)
-        self.stall, self.joins = Diagnostics(), JOINS * method.jumps
-        self.warm = Warmup(target, self, state, metric)
-        self.warm.run(method.warmup)
-        if self.stall.ok and self.latest and torch.cat([tree.diverged for tree in self.latest]).double().mean() > 0.05:
-            self.stall = audit(target, torch.cat([tree.position for tree in self.latest]))
-        self._fix_settings()
+        self.stall, self.joins, self.trial = Diagnostics(), JOINS * method.jumps, list[Tensor]()
+        self.warm = Warmup(self, metric)
+        last = self.warm.run(method.warmup)
+        if self.stall.ok and last and target.size <= DENSE_UP_TO and last.field("diverged").double().mean() > 0.05:
+            self.stall = audit(target, last.field("position"))
+        self._fix_depth(last)
 
-    def _fix_settings(self) -> None:
-        self.state = self.warm.state
-        self.settings = (Packed.of(self.warm.step_size), Packed.shared(self.warm.metric))
-        self.depth = min(self.method.max_depth, self._enough_depth() if self.stall.ok else _STALLED_DEPTH)
-        self.trial: list[Tensor] = []
-
-    def _enough_depth(self) -> int:
+    def _fix_depth(self, last: Run | None) -> None:
         """On a posterior that the metric has made round, the last doubling before a U-turn is wasted.
 
         It carries a chain to the far side, which costs half of all the work and leaves spreads and tails worse
         explored. So if warm-up's trajectories all turned by then, they are stopped one doubling sooner.
         """
-        depth = ceil(log2(1 + _FAR_ENOUGH / max(self.warm.step_size[0].item(), 1e-9)))
-        lengths = torch.cat(self.lengths[-25:]) if len(self.lengths) >= 25 else None
-        turned = lengths is not None and (lengths >= 2 ** (depth + 1)).double().mean() <= 0.01
-        return depth if turned else self.method.max_depth
+        depth = ceil(log2(1 + _FAR_ENOUGH / max(self.step_size[0].item(), 1e-9)))
+        lengths = last.field("steps") if last else torch.zeros(0)
+        turned = lengths.numel() >= 100 and (lengths >= 2 ** (depth + 1)).double().mean() <= 0.01
+        depth = _STALLED_DEPTH if not self.stall.ok else depth if turned else self.method.max_depth
+        self.depth, self.trial = min(self.method.max_depth, depth), []
 
-    def move(self, state: Packed, step_size: Packed, metric: Packed, depth_cut: int) -> tuple[Packed, Tensor]:
+    def settings(self, depth_cut: int) -> State:
         # Long trajectories under a poor metric cost much and teach little.
-        depth = min(
-            self.method.max_depth, max(10 - depth_cut - (depth_cut > 0), 5) if depth_cut else self.method.max_depth
-        )
-        tree = self.transition(state, step_size, metric, depth)
-        self.lengths.append(tree.steps.clone())
-        self.latest.append(tree)
-        return tree, torch.where(tree.steps > 0, tree.acceptance / tree.steps, self.acceptance - 0.1)
+        depth = min(self.depth, max(9 - depth_cut, 5)) if depth_cut else self.depth
+        stride = 1 if depth_cut else 2 ** int(log2(max(_STRIDE / max(self.step_size.median().item(), 1e-9), 1)))
+        self.stride = min(stride, _LONGEST_STRIDE, 2 ** max(depth - 3, 0))
+        most = 2**depth // self.stride - 1
+        return scalar(most, self.step_size), scalar(self.stride - 1, self.step_size), *super().settings(depth_cut)
 
-    def stalls(self, states: list[Packed], step_size: Tensor) -> bool:
-        positions, gradients = (
-            torch.cat([getattr(each, name) for each in states]) for name in ("position", "gradient")
-        )
+    def lengths(self, run: Run) -> Tensor:
+        return run.field("steps")
+
+    def stalls(self, run: Run) -> bool:
+        positions, gradients = (run.field(name).transpose(0, 1).flatten(0, 1) for name in ("position", "gradient"))
         if self.target.space.has_flat:
             self.stall = review_propriety(self.target, positions, gradients)
-        step, steps = step_size.median().item(), torch.cat(self.lengths[-len(states) :]).mean().item()
-        if self.stall.ok and step < _CRAWLING and steps > 2**self.method.max_depth / 8:
+        step = self.step_size.median().item()
+        if self.stall.ok and step < _CRAWLING and run.field("steps").mean() > 2**self.method.max_depth / 8:
             self.stall = review_continuity(self.target, positions)
             if self.stall.ok:
                 self.stall = check(
@@ -157,23 +146,23 @@ class NutsChains(Joinable):
                 )
         return not self.stall.ok
 
-    def exhausted(self, share: float = 1) -> bool:
-        step = self.target.work + budgets.CALL + budgets.LATENT * self.target.size // self.target.speed
-        return not self.stall.ok or self.transition.gradients * self.count * step > share * self.budget
+    @property
+    def budget(self) -> float:
+        return self.allowed if self.stall.ok else 0
 
-    def step(self) -> Record:
-        self.state = self.transition(self.jump(self.state), *self.settings, self.depth)
-        if self.depth < self.method.max_depth and self.stall.ok and len(self.trial) < _TRIAL:
-            self.trial.append(self.state.position.clone())
-            if len(self.trial) == _TRIAL and _lag_one_autocorrelation(torch.stack(self.trial, 1)) > _SLUGGISH:
+    def next_draws(self, most: int, thin: int) -> Record:
+        tried = sum(each.shape[1] for each in self.trial)
+        on_trial = self.depth < self.method.max_depth and self.stall.ok and tried < _TRIAL
+        record = super().next_draws(min(most, _TRIAL - tried) if on_trial else most, thin)
+        if on_trial:
+            self.trial.append(record["position"])
+            whole = tried + record["position"].shape[1] == _TRIAL
+            if whole and _lag_one_autocorrelation(torch.cat(self.trial, 1)) > _SLUGGISH:
                 self.depth = self.method.max_depth
-        return {"position": self.state.copy("position"), "statistics": self.state.copy(_STATISTICS[0], _STATISTICS[-1])}
-
-    def sites(self, kept: Record) -> Sites:
-        return self.target.sites(kept["position"])
+        return record
 
     def retuned(self, kept: Record) -> bool:
-        diverging, positions = _statistics(kept)["diverged"].numpy(force=True) > 0, kept["position"].numpy(force=True)
+        diverging, positions = kept["diverged"].numpy(force=True), kept["position"].numpy(force=True)
         # Where a tail has already needed a shorter step, the few divergences that are left still cut it off.
         stubborn = self.acceptance != _ACCEPTANCES[0] and diverging.sum() > 1 and not self.exhausted(0.02)
         if not self.cautious or self.exhausted(0.3) or (review_divergences(diverging, positions).ok and not stubborn):
@@ -181,35 +170,28 @@ class NutsChains(Joinable):
         self.stall = audit(self.target, kept["position"])  # a shorter step is no cure for where the model fails
         if not self.stall.ok:
             return False
-        self.acceptance = self.cautious.pop(0)
-        self.warm.state, self.warm.step_size = self.state, self.warm.step_size / 2
-        self.warm.tune_step(60)
-        self._fix_settings()
+        self.acceptance, self.step_size, self.depth = self.cautious.pop(0), self.step_size / 2, self.method.max_depth
+        self._fix_depth(self.warm.tune_step(60))
         return True
 
     def review(self, kept: Record) -> Diagnostics:
         audited = audit(self.target, kept["position"], self.audited) if self.stall.ok else self.stall
         self.audited = audited.ok
-        positions, kept = kept["position"].numpy(force=True), _statistics(kept)
         traces = {name: kept[name].numpy(force=True) for name in ("log_density", "energy", "steps")}
-        traces["diverging"] = kept["diverged"].numpy(force=True) > 0
-        depth_hits = int(((kept["stopped"] == 0) & (kept["steps"] >= 2**self.method.max_depth - 1)).sum())
+        traces["diverging"] = kept["diverged"].numpy(force=True)
+        depth_hits = int((kept["steps"] >= 2**self.method.max_depth - self.stride).sum())
         figures = {
             "depth_hits": depth_hits,
-            "acceptance": float(kept["acceptance"].sum() / kept["steps"].sum()),
-            "step_size": float(self.warm.step_size[0]),
+            "acceptance": float(kept["acceptance"].nanmean()),
+            "step_size": float(self.step_size[0]),
             "warmup": self.warm.iterations,
-            "gradients": self.transition.gradients * self.count,
+            "gradients": int(self.gradients * self.count),
         }
         figures |= {"superchains": self.superchains} if self.superchains else {}
         hit = f"{depth_hits} trajectories reached the depth limit. That costs time, not accuracy."
         found = Diagnostics(notes=(hit,) if depth_hits else (), figures=figures, traces=traces)
-        return audited + review_energy(traces["diverging"], traces["energy"], positions) + found + self.target.notes
-
-
-def _statistics(kept: Record) -> Record:
-    """They are recorded as one tensor, since on a small model a copy of each would cost a quarter of a draw."""
-    return dict(zip(_STATISTICS, kept["statistics"].movedim(-1, 0).contiguous(), strict=True))
+        energy = review_energy(traces["diverging"], traces["energy"], kept["position"].numpy(force=True))
+        return audited + energy + found + self.target.notes
 
 
 def _lag_one_autocorrelation(positions: Tensor) -> float:

@@ -50,6 +50,12 @@ class Chains(Protocol):
     def step(self) -> Record:
         """Make one transition. Returns what to keep of it, each (chain, ...), in tensors never reused."""
 
+    def next_draws(self, most: int, thin: int) -> Record:
+        """The next few draws as (chain, draw, ...): at least one, and so few that Ctrl-C need not wait long."""
+        for _ in range(thin):
+            record = self.step()
+        return {name: values[:, None] for name, values in record.items()}
+
     def sites(self, kept: Record) -> Sites:
         """The model's sites as (chain, draw, ...), from records stacked as (chain, draw, ...)."""
         return {name: values.numpy(force=True) for name, values in kept.items()}
@@ -115,12 +121,13 @@ class Sampler(ABC):
         records: list[Record] = []
         while True:
             finished = self._extend(chains, records, goal, context)
-            kept = {name: torch.stack([record[name] for record in records], 1) for name in records[0]}
+            kept = {name: torch.cat([record[name] for record in records], 1) for name in records[0]}
+            records = [kept]
             if finished and chains.retuned(kept):
                 records.clear()
                 continue
             sites = chains.sites(kept)
-            size = sum(values.size for values in sites.values()) / len(records)
+            size = sum(values.size for values in sites.values()) / _length(records)
             most = min(most, int(budgets.SAMPLER_VALUES / size))
             last = not finished or goal >= most or chains.exhausted()
             table = self._mixing(identified(problem, sites), ess, last, chains.superchains)
@@ -133,7 +140,7 @@ class Sampler(ABC):
             if "spread_unsettled" in mixed.codes:  # an infinite variance never settles
                 most = min(most, max(goal + 1, _LONGEST_FOR_SPREAD * chains.plan.draws))
             goal = min(most, int(goal * self._growth(mixed, ess)) + 1)
-        stopped = check(finished, "interrupted", f"Interrupted after {len(records)} draws a chain, which are kept.")
+        stopped = check(finished, "interrupted", f"Interrupted after {_length(records)} draws a chain, which are kept.")
         mixed = review_mixing(table, max(ess, FEWEST_EFFECTIVE), min(self.r_hat, r_hat))
         own, posterior = chains.review(kept), chains.posterior(sites)
         # A cause goes before its symptoms.
@@ -151,14 +158,14 @@ class Sampler(ABC):
         return suspects(draws, _CHECKED, superchains)
 
     def _extend(self, chains: Chains, records: list[Record], goal: int, context: Context) -> bool:
-        """Draw until there are `goal` records. False if Ctrl-C came first."""
+        """Draw until each chain has `goal` draws. False if Ctrl-C came first."""
+        drawn = _length(records)
         try:
-            with context.bar(f"{type(self).__name__} draws", goal - len(records)) as bar:
-                while len(records) < goal and (self.draws or len(records) < 50 or not chains.exhausted()):
-                    for _ in range(self.thin or chains.plan.thin):
-                        record = chains.step()
-                    records.append(record)
-                    bar.update()
+            with context.bar(f"{type(self).__name__} draws", goal - drawn) as bar:
+                while drawn < goal and (self.draws or drawn < 50 or not chains.exhausted()):
+                    records.append(chains.next_draws(goal - drawn, self.thin or chains.plan.thin))
+                    drawn += (count := _length(records[-1:]))
+                    bar.update(count)
         except KeyboardInterrupt:
             if not records:
                 raise
@@ -172,6 +179,10 @@ class Sampler(ABC):
         least = max(min(mixed.figures["ess_bulk"], mixed.figures["ess_tail"]), 1)
         short = max(ess / least, (mixed.figures["r_hat"] - 1) / max(self.r_hat - 1, 1e-9))
         return float(np.clip(1.2 * short, 1.4, 4))
+
+
+def _length(records: list[Record]) -> int:
+    return sum(next(iter(record.values())).shape[1] for record in records)
 
 
 def _out_of_reach(mixed: Diagnostics, ess: float, room: float) -> bool:

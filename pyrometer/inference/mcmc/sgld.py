@@ -17,8 +17,10 @@ from pyrometer.errors import InputError
 from pyrometer.guides.whitening import Whitening
 from pyrometer.inference import budgets
 from pyrometer.inference.engine import Batched, CachedKernel, Packed
-from pyrometer.inference.mcmc.metropolis import Move, Walk, WalkChains, accept
+from pyrometer.inference.mcmc.kernel import Move
+from pyrometer.inference.mcmc.metropolis import Walk, WalkChains, accept
 from pyrometer.inference.mcmc.sampler import Chains, Plan, Record, Sampler
+from pyrometer.inference.mcmc.warmup import Warmup
 from pyrometer.inference.method import Context, Outcome
 from pyrometer.inference.posterior import Sites
 from pyrometer.inference.problem import Problem
@@ -89,13 +91,12 @@ class SGLD(Sampler):
         target = Target(space, context, recentre=True)
         state, metric = searched_start(target, len(target.spread_chains(self.chains).log_density))
         if self.adjusted or metric.dense:
-            chains = WalkChains(
-                target, _Adjusted(target), state, acceptance=0.574, iterations_a_step=4 + int(target.size ** (1 / 3))
-            )
-            metric, state = chains.adapt(self.warmup, metric).metric, chains.state
+            chains = WalkChains(target, _Adjusted(target), state, (0.574, 4 + int(target.size ** (1 / 3))))
+            Warmup(chains, metric).run(self.warmup)
+            metric, state = chains.metric, chains.state
             if self.adjusted:
                 if self.step:
-                    chains.settings = (Packed.of(torch.full_like(state.log_density, self.step)), chains.settings[1])
+                    chains.step_size = torch.full_like(chains.step_size, self.step)
                 return chains
         return _Unadjusted(self, target, MiniBatches(space, self.batch_size), state.position, metric)
 

@@ -3,7 +3,10 @@
 The multinomial No-U-Turn sampler (Hoffman and Gelman 2014; Betancourt 2017), with Stan's extra U-turn checks
 across subtrees. Momentum and force are in whitened coordinates, where the mass matrix is the identity. A
 trajectory always grows from its `last` end, and is reversed first to grow backwards. Chains that have stopped
-idle until the others have too.
+idle until the others of their group have too.
+
+Where steps are short, the tree holds only every so many of them, and bare leapfrog steps lie between. A run of
+such steps is reversible and keeps volume, as one step does, and it spares the tree's copies and U-turn checks.
 """
 
 from functools import partial
@@ -13,7 +16,9 @@ import torch
 from torch import Tensor
 
 from pyrometer.guides.whitening import Whitening
-from pyrometer.inference.engine import CachedKernel, CallTape, Packed
+from pyrometer.inference.engine import CachedKernel, Layout, Packed
+from pyrometer.inference.engine.control import repeated, subroutine, unless
+from pyrometer.inference.mcmc.kernel import blank_move
 from pyrometer.inference.target.density import Point, Target
 
 _DIVERGENCE = 1000.0  # an energy error beyond this means that the integrator has failed
@@ -43,6 +48,26 @@ class Tree(NamedTuple):
     last_force: Tensor
 
 
+class Motion(NamedTuple):
+    """Part way through a leapfrog step: the momentum is half a step behind the position."""
+
+    position: Tensor
+    momentum: Tensor
+    step_size: Tensor
+
+
+class Draw(NamedTuple):
+    """A `Move`, and what its trajectory was like."""
+
+    position: Tensor
+    gradient: Tensor
+    log_density: Tensor
+    acceptance: Tensor  # NaN if the first step met a hard bound
+    energy: Tensor
+    steps: Tensor
+    diverged: Tensor
+
+
 def _dot(a: Tensor, b: Tensor) -> Tensor:
     return (a * b).sum()
 
@@ -56,16 +81,22 @@ def begin(point: Point, step_size: Tensor, metric: Whitening) -> Tree:
     return Tree(*point, energy, zero, zero, zero, zero > 0, zero > 0, step_size, energy, momentum, *end, *end)
 
 
-def drift(tree: Tree, metric: Whitening) -> Tensor:
-    """The next position. NaN for a stopped chain, which spares it the work on the plain tier."""
+def drift(tree: Tree, metric: Whitening) -> Motion:
+    """To the next position. That is NaN for a stopped chain, which spares it the work on the plain tier."""
     momentum = tree.last_momentum + tree.step_size / 2 * tree.last_force
-    return torch.where(tree.stopped, torch.nan, tree.last_position + tree.step_size * metric.forward(momentum))
+    position = torch.where(tree.stopped, torch.nan, tree.last_position + tree.step_size * metric.forward(momentum))
+    return Motion(position, momentum, tree.step_size)
 
 
-def kick(tree: Tree, point: Point, metric: Whitening) -> Tree:
+def glide(motion: Motion, point: Point, metric: Whitening) -> Motion:
+    momentum = motion.momentum + motion.step_size * metric.transposed(point.gradient)
+    return Motion(motion.position + motion.step_size * metric.forward(momentum), momentum, motion.step_size)
+
+
+def kick(tree: Tree, motion: Motion, point: Point, metric: Whitening) -> Tree:
     """The one-point tree that follows `tree`."""
     force = metric.transposed(point.gradient)
-    momentum = tree.last_momentum + tree.step_size / 2 * (tree.last_force + force)
+    momentum = motion.momentum + tree.step_size / 2 * force
     energy = _dot(momentum, momentum) / 2 - point.log_density
     log_weight = tree.initial_energy - energy
     failed = ~(log_weight.abs() < torch.inf) | (log_weight < -_DIVERGENCE)
@@ -82,10 +113,14 @@ def _turned(momentum_sum: Tensor, first: Tensor, last: Tensor) -> Tensor:
     return (_dot(momentum_sum, first) <= 0) | (_dot(momentum_sum, last) <= 0)
 
 
-def merge(left: Tree, right: Tree, outermost: Tensor) -> Tree:
-    """`left` then `right`. The outermost merge favours the new half, and reverses the result half the time."""
+def merge(left: Tree, right: Tree, most: Tensor | None) -> Tree:
+    """`left` then `right`.
+
+    The outermost merge is given the `most` points that a tree may have. It favours the new half, and reverses the
+    result half the time.
+    """
     log_weight = torch.logaddexp(left.log_weight, right.log_weight)
-    odds = right.log_weight - torch.where(outermost, left.log_weight, log_weight)
+    odds = right.log_weight - (log_weight if most is None else left.log_weight)
     moves = ~right.stopped & (torch.rand_like(odds).log() < odds)
     chosen = [torch.where(moves, new, old) for new, old in zip(right[:4], left[:4], strict=True)]
     momentum_sum = left.momentum_sum + right.momentum_sum
@@ -94,70 +129,63 @@ def merge(left: Tree, right: Tree, outermost: Tensor) -> Tree:
         | _turned(left.momentum_sum + right.first_momentum, left.first_momentum, right.first_momentum)
         | _turned(right.momentum_sum + left.last_momentum, left.last_momentum, right.last_momentum)
     )
-    reverse = outermost & (torch.rand_like(odds) < 0.5)
+    first, last, steps, stopped = left[-6:-3], right[-3:], left.steps + right.steps, right.stopped | turned
+    totals = (log_weight, left.acceptance + right.acceptance, steps, left.diverged | right.diverged)
+    fixed = (left.step_size, left.initial_energy)
+    if most is None:
+        return Tree._make([*chosen, *totals, stopped, *fixed, momentum_sum, *first, *last])
+    reverse = torch.rand_like(odds) < 0.5
     sign = 1 - 2 * reverse.double()
 
     def end(own: tuple[Tensor, ...], other: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         position, momentum, force = (torch.where(reverse, b, a) for a, b in zip(own, other, strict=True))
         return position, sign * momentum, force
 
-    first, last = left[-6:-3], right[-3:]
-    totals = (left.acceptance + right.acceptance, left.steps + right.steps, left.diverged | right.diverged)
-    status = (right.stopped | turned, left.step_size, left.initial_energy)
-    return Tree._make(
-        [*chosen, log_weight, *totals, *status, sign * momentum_sum, *end(first, last), *end(last, first)]
-    )
+    ends = (*end(first, last), *end(last, first))
+    return Tree._make([*chosen, *totals, stopped | (steps >= most), *fixed, sign * momentum_sum, *ends])
+
+
+def finish(tree: Tree, glides: Tensor) -> Draw:
+    return Draw(*tree[:3], tree.acceptance / tree.steps, tree.energy, tree.steps * (glides + 1), tree.diverged)
+
+
+def _inner(left: Tree, right: Tree) -> Tree:
+    return merge(left, right, None)
 
 
 class Transition:
-    """`Transition(target)(start, step_size, metric, max_depth)` is the finished `Tree` of each chain.
+    """Gives each chain's `Draw`, from a tree of at `most` so many points, with `glides` bare steps before each."""
 
-    `start` must begin with a `Point`, as a `Tree` does.
-    """
+    def __init__(self, target: Target, max_depth: int) -> None:
+        self.target, self.max_depth = target, max_depth
+        self.begin, self.finish, self.inner, self.outermost = map(CachedKernel, (begin, finish, _inner, merge))
+        self.drift, self.glide, self.kick = map(CachedKernel, (drift, glide, kick))
+        move = blank_move(target)
+        self.position = Layout.of(move.position)
+        self.gives = Layout.of(Draw(*move, move.acceptance, move.acceptance, move.acceptance > 0))
 
-    def __init__(self, target: Target) -> None:
-        self.target, self.gradients = target, 0
-        self.begin, self.drift, self.kick, self.merge = (
-            CachedKernel(begin),
-            CachedKernel(drift),
-            CachedKernel(kick),
-            CachedKernel(merge),
-        )
-        flags = (torch.tensor(flag, device=target.space.device) for flag in (False, True))
-        self.inner, self.outermost = map(Packed.shared, flags)
-        self.openings = [CallTape(partial(self._opening, depth)) for depth in range(_UNWATCHED + 1)]
-        self.twig = CallTape(partial(self._steps, _UNWATCHED))
+    def __call__(self, start: Packed, step_size: Packed, most: Packed, glides: Packed, *given: Packed) -> Packed:
+        def doubled(tree: Packed, depth: int) -> Packed:
+            tree = self.outermost(tree, self._subtree(depth, tree, glides, *given), most)
+            return unless("stopped", tree, lambda: doubled(tree, depth + 1)) if depth + 1 < self.max_depth else tree
 
-    def __call__(self, start: Packed, step_size: Packed, metric: Packed, max_depth: int) -> Packed:
-        given, opened = (metric, *self.target.conditions), min(max_depth, _UNWATCHED)
-        tree = self.openings[opened](start.head(self.target.point), step_size, *given)
-        self.gradients += 2**opened - 1
-        for depth in range(opened, max_depth):
-            if all(tree.listed("stopped")):
-                break
-            tree = self.merge(tree, self._grow(depth, tree, *given), self.outermost)
-        return tree
+        return self.finish(doubled(self.begin(start, step_size, given[0]), 0), glides)
 
-    def _opening(self, doublings: int, start: Packed, step_size: Packed, metric: Packed, *conditions: Packed) -> Packed:
-        tree = self.begin(start, step_size, metric)
-        for depth in range(doublings):
-            tree = self.merge(tree, self._steps(depth, tree, metric, *conditions), self.outermost)
-        return tree
+    def _subtree(self, depth: int, tree: Packed, *given: Packed) -> Packed:
+        """The 2^depth points that follow `tree`, cut short once every chain has stopped."""
+        return subroutine(depth, partial(self._halves, depth) if depth else self._leaf, tree, *given)
 
-    def _grow(self, depth: int, tree: Packed, *given: Packed) -> Packed:
-        """`_steps`, cut short once every chain has stopped."""
-        if depth == _UNWATCHED:
-            self.gradients += 2**depth
-            return self.twig(tree, *given)
-        left = self._grow(depth - 1, tree, *given)
-        if all(left.listed("stopped")):
-            return left
-        return self.merge(left, self._grow(depth - 1, left, *given), self.inner)
+    def _halves(self, depth: int, tree: Packed, *given: Packed) -> Packed:
+        left = self._subtree(depth - 1, tree, *given)
 
-    def _steps(self, depth: int, tree: Packed, metric: Packed, *conditions: Packed) -> Packed:
-        """The 2^depth steps that follow `tree`."""
-        if not depth:
-            reached = self.target.evaluate(self.drift(tree, metric), *conditions)
-            return self.kick(tree, reached.head(self.target.point), metric)
-        left = self._steps(depth - 1, tree, metric, *conditions)
-        return self.merge(left, self._steps(depth - 1, left, metric, *conditions), self.inner)
+        def both() -> Packed:
+            return self.inner(left, self._subtree(depth - 1, left, *given))
+
+        return unless("stopped", left, both) if depth > _UNWATCHED else both()
+
+    def _leaf(self, tree: Packed, glides: Packed, metric: Packed, *conditions: Packed) -> Packed:
+        def reached(motion: Packed) -> Packed:
+            return self.target.evaluate(motion.head(self.position), *conditions).head(self.target.point)
+
+        [motion] = repeated(glides, lambda now: (self.glide(now, reached(now), metric),), self.drift(tree, metric))
+        return self.kick(tree, motion, reached(motion), metric)

@@ -24,6 +24,7 @@ _LARGEST_DETERMINISTIC = 50_000  # elements; 4,000 draws of that many take 1.6 G
 _FIXED_PARAMS = "The model's pyro.params were held at their initial values. Only a guide learns them."
 _REACH = (1, 1, 4, 4, 1, 1, 12, 12)  # of each of eight starts, in mirrored pairs
 _NOISY_LOGS = (17.0, 32.0, 35.0)  # at which lgamma of exp(2x), or of exp(x), rounds by nats; from 37 on, it absorbs 1
+_LIGHT_WORK, _MOST_THREADS = 5000, 32  # 256 chains of 50 draws are more than any check needs
 _LARGEST_LOG = 750.0  # whose exp overflows
 
 
@@ -259,7 +260,15 @@ class Target:
         found = self.starts(chains or (256 if self.space.device.type == "cuda" else 8))
         if self.space.short:
             raise Unsupported(one_batch(self.space))
-        return self(found.position[:4]) if chains is None and self.evaluate.tier == "plain" else found
+        if chains is None and self.evaluate.tier == "plain":
+            return self(found.position[:4])
+        return self.starts(self.abreast) if chains is None and self.abreast > len(found.log_density) else found
+
+    @property
+    def abreast(self) -> int:
+        """How many chains it takes to give each thread a group; but light work is worth only two."""
+        threads = min(torch.get_num_threads(), 2 if self.work < _LIGHT_WORK else _MOST_THREADS)
+        return max(8, self.evaluate.lanes * threads)
 
     def _why_not_finite(self, position: Tensor) -> str:
         with rows():

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 import pyrometer as pmr
 from pyrometer.errors import InputError
-from pyrometer.inference.engine import Batched, CallTape, Packed
+from pyrometer.inference.engine import Batched, Packed, Routine
 
 TIERS = {"auto": "compiled", "traced": "traced", "plain": "plain"}
 TABLE = torch.tensor([1.0, 2.0, 4.0, 8.0], dtype=torch.float64)
@@ -153,9 +153,9 @@ def suppressed(x):
 def test_a_handler_keeps_its_branch(name, first, engine):
     fn = suppressed if name == "suppress" else tried(CHECKED[name])
     batched, points = Batched(fn, engine), chains(1, 9, 2, 7)
-    step = CallTape(batched)
-    step(Packed.of(chains(first, 1, 2, 3)))
-    torch.testing.assert_close(step(Packed.of(points)).value, torch.stack([fn(x) for x in points]))
+    result = batched(chains(first, 1, 2, 3))
+    [result], _ = Routine(lambda _, given: (batched(*given),), batched.lanes)((result,), (Packed.of(points),), 1)
+    torch.testing.assert_close(result.value, torch.stack([fn(x) for x in points]))
     assert batched.tier == TIERS[engine]
 
 

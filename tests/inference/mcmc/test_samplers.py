@@ -96,16 +96,16 @@ def test_many_latents_get_a_low_rank_metric():
 
 
 def test_ctrl_c_keeps_the_draws_so_far(monkeypatch):
-    step, calls = NutsChains.step, iter(range(30))
+    step, calls = NutsChains.next_draws, iter(range(3))
 
-    def interrupted(self):
+    def interrupted(self, most, thin):
         if next(calls, None) is None:
             raise KeyboardInterrupt
-        return step(self)
+        return step(self, 10, thin)
 
-    monkeypatch.setattr(NutsChains, "step", interrupted)
+    monkeypatch.setattr(NutsChains, "next_draws", interrupted)
     fit = pmr.fit(zoo.mild_regression().problem, "nuts")
-    assert fit.draws["beta"].shape == (8, 30, 3)
+    assert fit.draws["beta"].shape[1:] == (30, 3)
     assert "Interrupted" in fit.diagnostics.problems[0]
 
 

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from scipy.sparse import coo_array
+import scipy
 
 from pyrometer.inference.engine.compiler import sparse
 from pyrometer.inference.engine.compiler.emit import COMBINE, Memory
@@ -26,7 +26,7 @@ def product(low: Lowering, left: Any, right: Any) -> View | None:
         return result and result.without(result.ndim - 1)
     if not isinstance(left, View):
         entries = left.to_sparse_coo().coalesce()
-        matrix = coo_array((entries.values().numpy(), tuple(entries.indices().numpy())), tuple(left.shape))
+        matrix = scipy.sparse.coo_array((entries.values().numpy(), tuple(entries.indices().numpy())), tuple(left.shape))
         return sparse.product(low, sparse.by_rows(matrix), False, left.shape[0], right)
     if left.ndim == 1:
         result = product(low, left.unsqueeze(0), right)
@@ -85,7 +85,9 @@ def _sparse(low: Lowering, left: View, right: View) -> View | None:
     if (_sparse, tall) not in low.memo:
         assert tall.buffer.data is not None
         values = tall.of(tall.buffer.data).numpy()
-        low.memo[_sparse, tall] = np.count_nonzero(values) < _SPARSE * values.size and sparse.by_rows(coo_array(values))
+        low.memo[_sparse, tall] = np.count_nonzero(values) < _SPARSE * values.size and sparse.by_rows(
+            scipy.sparse.coo_array(values)
+        )
     rows = low.memo[_sparse, tall]
     return sparse.dense_product(low, rows, transposed, left.shape[0], right) if rows else None
 

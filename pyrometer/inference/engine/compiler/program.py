@@ -3,7 +3,6 @@
 import ctypes
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
 from math import nan
 from typing import Any
@@ -13,6 +12,7 @@ from torch import Tensor
 
 from pyrometer.inference.engine.compiler import jit
 from pyrometer.inference.engine.compiler.ir_module import WORTH_A_THREAD, IRModule
+from pyrometer.inference.engine.threads import share
 from pyrometer.inference.engine.traced import EVERY_CHAIN
 
 
@@ -28,7 +28,6 @@ class Compiled:
         self.varying = [True, *(varies for _, varies in ir_module.inputs)]
         self.blank = torch.empty(0, dtype=torch.float64, device="cpu")
         self.arenas = [self.blank.new_empty(ir_module.arena_size + 1, self.lanes)]  # one for each thread
-        self.pool: ThreadPoolExecutor | None = None
         self.faulted: dict[int, set[int]] = defaultdict(set)  # lanes, by their arena's address
         self.engine = jit.load(ir_module.text)
         signature = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * (3 + len(self.varying)))
@@ -59,18 +58,13 @@ class Compiled:
         groups = chains // self.lanes
         threads = min(groups, torch.get_num_threads()) if self.work * groups >= 2 * WORTH_A_THREAD else 1
         self.arenas += [torch.empty_like(self.arenas[0]) for _ in range(threads - len(self.arenas))]
-        if threads > 1:
-            self.pool = self.pool or ThreadPoolExecutor(torch.get_num_threads() - 1)
-        left = iter(range(groups))  # shared, so that a thread that wakes late holds up no other
-        others = [self.pool.submit(self._run, tensors, chains, n, left) for n in range(1, threads) if self.pool]
-        try:
-            self._run(tensors, chains, 0, left)
-        finally:
-            started = [other for other in others if not other.cancel()]
-            wait(started)
-        for other in started:
-            other.result()
+        share(partial(self._run, tensors, chains), groups, threads)
         return tensors[0]
+
+    @property
+    def addresses(self) -> list[int]:
+        """Of its stages, for machine code to call. Those left to torch have none."""
+        return [self.engine.get_function_address(stage) for stage in self.ir_module.stages if isinstance(stage, str)]
 
     def _shapes(self, chains: int) -> list[tuple[int, ...]]:
         return [(size, chains) if varies else (size,) for size, varies in self.ir_module.inputs]

@@ -6,8 +6,8 @@ from math import inf, nan
 from typing import NamedTuple
 
 import numpy as np
+import scipy
 import torch
-from scipy.sparse import coo_array
 
 from pyrometer.inference.engine.compiler.code import Index, Lanes
 from pyrometer.inference.engine.compiler.emit import Memory
@@ -26,7 +26,7 @@ class Rows(NamedTuple):
     values: View
 
 
-def by_rows(matrix: coo_array) -> Rows:
+def by_rows(matrix: "scipy.sparse.coo_array") -> Rows:
     rows, kind = matrix.tocsr(), np.dtype("<u2" if matrix.shape[1] <= 1 << 16 else "<u4")
     width, counts = 8 // kind.itemsize, np.diff(rows.indptr)
     starts = np.concatenate([[0], np.cumsum(-(-counts // width))]).astype(np.int64)

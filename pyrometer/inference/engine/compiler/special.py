@@ -201,7 +201,7 @@ def _shifted(x: Lanes) -> tuple[Lanes, Lanes, Lanes]:
     return small.where(x + _SHIFT, x), small.where(product, 1), small.where(slope, 0)
 
 
-def _sine(turn: Lanes) -> Lanes:
+def sine(turn: Lanes) -> Lanes:
     """sin(π turn) / π, for |turn| ≤ ½."""
     return turn * _polynomial(turn * turn, [(-pi * pi) ** k / factorial(2 * k + 1) for k in range(11)])
 
@@ -222,7 +222,7 @@ def lgamma(x: Lanes) -> Lanes:
 def _unusual_lgamma(x: Lanes) -> Lanes:
     """Below 0, Γ(x) Γ(-x) = -π / (x sin πx)."""
     value = _stirling(abs(x), log)
-    reflected = -log(-x) - log(abs(_sine(x - x.intrinsic("roundeven")))) - value
+    reflected = -log(-x) - log(abs(sine(x - x.intrinsic("roundeven")))) - value
     return is_whole(x).where(inf, (x < 0).where(reflected, value))
 
 
@@ -243,5 +243,5 @@ def digamma(x: Lanes) -> Lanes:
 def _unusual_digamma(x: Lanes) -> Lanes:
     """Below 0, ψ(x) = ψ(1 - x) - π cot πx."""
     turn = x - x.intrinsic("roundeven")
-    reflected = is_whole(x).where(nan, _usual_digamma(1 - x) - pi * _sine(0.5 - abs(turn)) / _sine(turn))
+    reflected = is_whole(x).where(nan, _usual_digamma(1 - x) - pi * sine(0.5 - abs(turn)) / sine(turn))
     return (x < 0).where(reflected, x.equals(inf).where(inf, -1 / x))

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from pyrometer.inference.engine.compiler.lowering import Assembly, Lowering, Piece, same
@@ -102,7 +103,7 @@ def _indexed(low: Lowering, base: View, indices: Sequence[View | None]) -> View 
         if index is not None:
             lookups[dim] = _lookup(low, index, base, dim)
         dim += 1
-    picked = torch.broadcast_shapes(*(each.positions.shape for each in lookups.values()))
+    picked = np.broadcast_shapes(*(each.positions.shape for each in lookups.values()))
     rest = [dim for dim in range(base.ndim) if dim not in lookups]
     at = min(lookups) if max(lookups) - min(lookups) < len(lookups) else 0
     view = base.pick([*rest[:at], *[None] * len(picked), *rest[at:]])

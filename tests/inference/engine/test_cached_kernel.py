@@ -1,4 +1,4 @@
-"""Replayed runs of calls, and functions that are read back from the disk."""
+"""Functions that are read back from the disk."""
 
 from collections import Counter
 
@@ -8,12 +8,13 @@ import pytest
 import torch
 
 import pyrometer as pmr
-from pyrometer.inference.engine import Batched, CachedKernel, CallTape, Packed, cached_kernel, call_tape
+from pyrometer.inference.engine import Batched, CachedKernel, cached_kernel, routine
 from pyrometer.inference.engine.compiler import ir_module
 from pyrometer.inference.mcmc import sgld
+from pyrometer.inference.mcmc.kernel import tune
 from pyrometer.inference.mcmc.metric import DENSE_UP_TO
 from pyrometer.inference.mcmc.metropolis import Walk
-from pyrometer.inference.mcmc.trajectory import begin, drift, kick, merge
+from pyrometer.inference.mcmc.trajectory import begin, drift, finish, kick, merge
 from pyrometer.inference.target import lbfgs
 from tests import zoo
 
@@ -22,38 +23,11 @@ def jitter(x: torch.Tensor) -> torch.Tensor:
     return x + torch.randn_like(x) + torch.rand_like(x)
 
 
-def wander(wrap, chains=8, engine="auto"):
-    """Many steps, so that noise is drawn again, the first of them with one `Packed` as both arguments."""
-    torch.manual_seed(0)
-    noisy, mixed = Batched(jitter, engine), Batched(lambda x, y: (x - y / 3).erfinv().nan_to_num(0.1) + y.sin())
-    step = wrap(lambda x, y: mixed(noisy(noisy(x)), y))
-    states = [Packed.of(torch.randn(chains, 40, dtype=torch.float64))] * 2
-    for _ in range(60):
-        states.append(step(*states[-2:]))
-    return torch.stack([state.value for state in states])
-
-
-@pytest.mark.parametrize(("chains", "engine"), [(8, "auto"), (1, "auto"), (3, "auto"), (16, "auto"), (8, "traced")])
-def test_a_tape_gives_its_functions_results_to_the_last_bit(chains, engine):
-    assert torch.equal(wander(CallTape, chains, engine), wander(lambda fn: fn, chains, engine))
-
-
-def test_a_tape_runs_its_python_once_and_again_for_other_shapes():
-    double, runs = Batched(lambda x: 2 * x), []
-    twice = CallTape(lambda x: runs.append(1) or double(double(x)))
-    for chains in (8, 8, 8, 16):
-        x = torch.randn(chains, 3, dtype=torch.float64)
-        assert torch.equal(twice(Packed.of(x)).value, 4 * x)
-    assert len(runs) == 2
-
-
 @pytest.mark.parametrize("method", [pmr.NUTS(draws=50), pmr.Metropolis(draws=50)], ids=lambda method: method.name)
-def test_draws_do_not_depend_on_the_cache_or_on_replay(method, tmp_path, monkeypatch):
+def test_draws_do_not_depend_on_the_cache(method, tmp_path, monkeypatch):
     monkeypatch.setenv("PYROMETER_CACHE", str(tmp_path))
     cold, warm = (pmr.fit(zoo.centred_schools().problem, method).draws for _ in range(2))
-    monkeypatch.setattr(call_tape, "_LIGHT", 0)
-    direct = pmr.fit(zoo.centred_schools().problem, method).draws
-    assert all((cold[site] == warm[site]).all() and (cold[site] == direct[site]).all() for site in cold)
+    assert all((cold[site] == warm[site]).all() for site in cold)
 
 
 def test_a_fixed_function_is_traced_once_for_each_shape_and_edition(tmp_path, monkeypatch):
@@ -84,7 +58,7 @@ def test_source_that_cannot_be_read_is_no_edition(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("method", "steps"),
     [
-        (pmr.NUTS, {begin, drift, kick, merge}),
+        (pmr.NUTS, {begin, drift, finish, kick, merge, tune}),
         (pmr.Metropolis, {Walk._propose, Walk._decide}),
         (pmr.SGLD, {sgld._advance, lbfgs._advance}),
     ],
@@ -103,7 +77,7 @@ def test_compiled_steps_give_what_their_python_gives(method, steps, size, monkey
         return call(step, *args)
 
     monkeypatch.setattr(CachedKernel, "__call__", comparing)
-    monkeypatch.setattr(call_tape, "_LIGHT", 0)
+    monkeypatch.setattr(routine, "_Native", lambda *_: None)
     prior = dist.Gumbel(0.0, torch.linspace(0.1, 3, size)).to_event(1)
     pmr.fit(pmr.Problem(lambda: pyro.sample("x", prior)), method(draws=20, warmup=20))
     assert steps <= tiers.keys()

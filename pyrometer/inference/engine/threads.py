@@ -1,0 +1,32 @@
+"""Work shared among as many threads as torch is set to use."""
+
+import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
+from functools import cache
+
+import torch
+
+
+@cache
+def _pool(process: int, threads: int) -> ThreadPoolExecutor:
+    """One for each process, since a fork leaves its threads behind."""
+    return ThreadPoolExecutor(threads, "pyrometer")
+
+
+def share(work: Callable[[int, Iterator[int]], None], jobs: int, threads: int) -> None:
+    """Run `work(thread, left)` on this thread and others. `left` gives each job's number to one of them.
+
+    So a thread that wakes late holds up no other, and no result may depend on which thread takes which job.
+    """
+    left, most = iter(range(jobs)), torch.get_num_threads()
+    others = [_pool(os.getpid(), most - 1).submit(work, n, left) for n in range(1, min(threads, jobs, most))]
+    try:
+        work(0, left)
+    finally:
+        for _ in left:  # after Ctrl-C, the others finish just the job in hand
+            pass
+        started = [other for other in others if not other.cancel()]
+        wait(started)
+    for other in started:
+        other.result()
