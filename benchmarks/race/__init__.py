@@ -1,1 +1,1 @@
-"""pyrometer beside NumPyro, nutpie and Pyro: `python -m benchmarks.race --help`."""
+"""pyrometer beside CmdStan, nutpie and NumPyro: `python -m benchmarks.race --help`."""

@@ -1,64 +1,50 @@
 """Race pyrometer against its peers, and write the tables of docs/speed.md, which gives the method.
 
-PYROMETER_DATA=... python -m benchmarks.race --write
+Heats that the folder already holds are not run again.
 """
 
 import argparse
-import json
-import subprocess
-import sys
-import tempfile
+import signal
 from pathlib import Path
 
 from benchmarks.markdown import write_into
-from benchmarks.race import cases, heats, sampling, tables, variational
+from benchmarks.race import cases, heats, sampling, startup, variational
+from benchmarks.race.results import Results
+from benchmarks.race.tables import tables
 
-RACES = {"nuts": sampling.race, "vi": variational.race}
+MODELS = [*cases.NAMES, "startup"]
+SYSTEMS = ["pyrometer", "cmdstan", "nutpie", "nutpie-low-rank", "numpyro"]
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
-    parser.add_argument("--races", nargs="*", default=["nuts", "vi", "cold"], choices=["nuts", "vi", "cold"])
-    parser.add_argument("--models", nargs="+", default=cases.NAMES, choices=cases.NAMES)
-    parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--cap", type=float, default=120, help="seconds for a peer's NUTS, once one has finished")
-    parser.add_argument("--pyro-cap", type=float, default=20, help="seconds for Pyro's NUTS")
-    parser.add_argument("--vi-cap", type=float, default=10, help="seconds at which a VI run counts if it falls short")
-    parser.add_argument("--folder", type=Path, help="keeps the caches and rows.jsonl, which later runs add to")
-    parser.add_argument("--warm-up", action=argparse.BooleanOptionalAction, default=True, help="fill peers' caches")
-    parser.add_argument("--pyro", action=argparse.BooleanOptionalAction, default=True, help="race Pyro, the slowest")
+    parser.add_argument("--folder", type=Path, default=Path("build/race"), help="keeps results, builds and caches")
+    parser.add_argument("--models", nargs="*", default=MODELS, choices=MODELS, help="none, for the tables alone")
+    parser.add_argument("--systems", nargs="+", default=SYSTEMS, choices=SYSTEMS)
+    parser.add_argument("--again", action="store_true", help="first forget these models' heats on these systems")
+    parser.add_argument("--vi", action=argparse.BooleanOptionalAction, default=True, help="race guides too")
+    parser.add_argument("--seeds", type=int, default=3, help="for heats of under 10 s")
+    parser.add_argument("--cap", type=float, default=Results.cap, help="seconds at which a heat is stopped")
     parser.add_argument("--write", action="store_true", help="put the tables in docs/speed.md")
-    parser.add_argument("--cold", action="store_true", help=argparse.SUPPRESS)
     settings = parser.parse_args()
-    folder = settings.folder or Path(tempfile.mkdtemp(prefix="race-"))
-    folder.mkdir(exist_ok=True)
-    log = folder / "rows.jsonl"
-    log.touch()
-
-    def record(row):
-        print(*(f"{value:.4g}" if isinstance(value, float) else value for value in row.values()), flush=True)
-        with log.open("a") as file:
-            print(json.dumps(row), file=file)
-
-    with tempfile.TemporaryDirectory() as empty:
-        settings.cache = Path(empty) if settings.cold else folder
-        heats.open_track(settings.cache)
-        for race in (RACES[name] for name in settings.races if name in RACES):
-            for name in settings.models:
-                for row in race(name, settings):
-                    record(row)
-    if "cold" in settings.races:  # caches are chosen on import, so empty ones need another process
-        for system in heats.SYSTEMS[:3]:
-            record({"race": "imports", "system": system, "seconds": heats.import_seconds(system)})
-        for name in (name for name in settings.models if cases.reference(name) is not None):
-            again = ["--cold", "--seeds", "1", "--no-warm-up", "--no-pyro", "--races", *RACES]
-            again += ["--folder", str(folder), "--models", name]
-            subprocess.run([sys.executable, "-m", __package__, *again], check=True)
-    if not settings.cold:
-        made = tables.tables([json.loads(line) for line in log.read_text().splitlines()])
-        print(*(f"\n{name}\n{table}" for name, table in made.items()), sep="\n")
-        if settings.write:
-            write_into(Path(__file__).parents[2] / "docs" / "speed.md", made)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the running heat is ended too
+    results = Results(settings.folder, settings.cap)
+    if settings.again:
+        results.forget(settings.models, settings.systems)
+    if settings.models:
+        heats.open_track(settings.systems)
+    for name in settings.models:
+        for system in settings.systems:
+            if system in sampling.entrants(name):
+                sampling.race(name, system, results, settings.seeds)
+            for family in variational.families(name) if settings.vi and system in ("pyrometer", "numpyro") else []:
+                variational.race(name, family, system, results)
+            if (name, system) == ("startup", "pyrometer"):
+                startup.race(results)
+    made = tables(results)
+    print(*(f"\n{title}\n{table}" for title, table in made.items()), sep="\n")
+    if settings.write:
+        write_into(Path(__file__).parents[2] / "docs" / "speed.md", made)
 
 
 if __name__ == "__main__":

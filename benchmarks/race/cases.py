@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+import numpy as np
 import torch
 
 import pyrometer as pmr
@@ -23,6 +24,7 @@ TABLES = {
 IN_STAN = [*published.POSTERIORDB, "german", "grouped", *TABLES]
 KINDS = ["state_space_loop", "state_space", "volatility", "gp_200", "gp_1000", "dp_mixture", "network"]
 GUIDED = list(pyro_models.GUIDED)
+AUTOGUIDED = ["eight_schools", "ark", "garch", "gauss_mix", "german", "grouped"]
 NAMES = [*IN_STAN, *KINDS, *GUIDED]
 
 
@@ -48,23 +50,6 @@ def own_guide(guided: pmr.Problem) -> pmr.SVI:
     return pmr.SVI(guided.model.__self__.guide)
 
 
-def arrays(name: str) -> tuple:
-    """The model's arguments. A table arrives encoded, with its smooth shapes multiplied out."""
-    if name in SIMULATORS:
-        return simulate(name)
-    if name not in TABLES:
-        return published.arrays(data_folder(), name)
-    encoded = problem(name)
-    features, target, centre, unit = encoded.args
-    basis, transform, owner = encoded.kwargs["splines"]
-    fixed, centring = encoded.model.fixed, encoded.model.centring
-
-    def plain(tensor: torch.Tensor | None) -> object:
-        return None if tensor is None else tensor.numpy()
-
-    levels = {
-        key: (size, plain(level), plain(fixed.get(f"{key}.scale")), plain(centring.get(f"{key}.effect")))
-        for key, (size, level, _) in encoded.kwargs["categories"].items()
-    }
-    shapes, scales = plain(basis @ transform), plain(owner @ fixed["curve_scales"])
-    return float(centre), float(unit), plain(features), shapes, scales, levels, plain(target)
+def arrays(name: str) -> tuple[np.ndarray, ...]:
+    """The arguments of any model but a table's."""
+    return simulate(name) if name in SIMULATORS else published.arrays(data_folder(), name)

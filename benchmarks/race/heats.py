@@ -3,70 +3,68 @@
 import multiprocessing
 import os
 import pickle
-import subprocess
-import sys
+import signal
 import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from importlib import import_module
-from time import perf_counter
+from multiprocessing import forkserver
+from multiprocessing.connection import Connection
+from time import perf_counter, process_time
+from typing import Any
 
-SYSTEMS = ("pyrometer", "numpyro", "nutpie", "pyro")
+Clock = Callable[[], AbstractContextManager[None]]
+Row = dict[str, Any]
+CORES = os.cpu_count() or 1
 _forks = multiprocessing.get_context("forkserver")
 
 
-def open_track(cache):
-    """Set where every system caches, and import them all in the process that runs are forked from."""
-    os.environ |= {"PYTENSOR_FLAGS": f"base_compiledir={cache / 'pytensor'}", "NUMBA_CACHE_DIR": str(cache / "numba")}
-    os.environ["PYTHONWARNINGS"] = "ignore"
-    _forks.set_forkserver_preload([f"{__package__}.with_{system}" for system in SYSTEMS])
+def _module(system: str) -> str:
+    return f"{__package__}.with_{system.split('-')[0]}"
 
 
-def import_seconds(system):
-    """What a whole process takes besides the run: starting Python, importing the system, and exiting."""
-    began = perf_counter()
-    subprocess.run([sys.executable, "-c", f"import {__package__}.with_{system}"], check=True)
-    return perf_counter() - began
+def open_track(systems: Iterable[str]) -> None:
+    """Import the systems in the process that heats are forked from."""
+    _forks.set_forkserver_preload([_module(system) for system in systems])
+    forkserver.ensure_running()
 
 
-def _work(pipe, cache, system, task, pickled):
+def _work(pipe: Connection, system: str, task: str, pickled: bytes) -> None:
+    os.setpgrp()  # so that a compiler, or CmdStan's chains, end with the heat
     warnings.simplefilter("ignore")
-    module, args = import_module(f"{__package__}.with_{system}"), pickle.loads(pickled)
-    module.prepare(cache)
-    paused = 0.0
 
-    def report(checkpoint):
-        nonlocal paused
-        stopped = perf_counter()
-        pipe.send((stopped - began - paused, checkpoint(), False))
-        pipe.recv()
-        paused += perf_counter() - stopped
+    @contextmanager
+    def clock() -> Iterator[None]:
+        pipe.send({})
+        wall, cpu = perf_counter(), process_time()
+        yield
+        pipe.send({"seconds": perf_counter() - wall, "cpu_seconds": process_time() - cpu})
 
-    pipe.send(None)
-    began = perf_counter()
     try:
-        result = getattr(module, task)(*args, *([report] if task == "vi" else []))
+        pipe.send(getattr(import_module(_module(system)), task)(clock, **pickle.loads(pickled)))
     except Exception as error:
-        print(f"  {system} failed: {type(error).__name__}: {str(error)[:200]}", file=sys.stderr)
-        result = None
-    pipe.send((perf_counter() - began - paused, (result, paused), True))
+        pipe.send({"fault": "failed", "error": f"{type(error).__name__}: {error}"[:500]})
 
 
-def heat(cache, system, task, args, cap):
-    """Yields (seconds on the clock, value, finished): each checkpoint, then (result, seconds paused).
+def heat(system: str, task: str, cap: float, /, **arguments: Any) -> Row:
+    """What `with_<system>.<task>(clock, **arguments)` returns, and the time that it spent inside `with clock():`.
 
-    The run waits, off the clock, while the caller handles a checkpoint. It is ended at `cap` seconds.
+    After `cap` seconds there it is ended, and the row has a `fault`, as it has if the task raises.
     """
     ours, theirs = _forks.Pipe()
-    process = _forks.Process(target=_work, args=(theirs, cache, system, task, pickle.dumps(args)))
+    process = _forks.Process(target=_work, args=(theirs, system, task, pickle.dumps(arguments)))
     process.start()
     theirs.close()
     try:
-        ours.recv()
-        seconds, finished = 0.0, False
-        while not finished and seconds < cap and ours.poll(cap - seconds):
-            seconds, value, finished = ours.recv()
-            yield seconds, value, finished
-            if not finished:
-                ours.send(None)
+        if "fault" in (row := ours.recv()):
+            return row
+        if not ours.poll(cap):
+            return {"fault": "capped", "seconds": cap}
+        row = ours.recv()
+        return row if "fault" in row else row | ours.recv()
+    except EOFError:
+        return {"fault": "failed", "error": "Its process died."}
     finally:
-        process.kill()
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
         process.join()

@@ -99,20 +99,21 @@ class LDA:
 class VAE(nn.Module):
     """A variational autoencoder, trained on mini-batches."""
 
-    def __init__(self, pixels: int = 256) -> None:
+    def __init__(self, pixels: int = 256, batch: int | None = BATCH) -> None:
         super().__init__()
+        self.batch = batch
         self.encoder = nn.Sequential(nn.Linear(pixels, WIDTH), nn.Softplus(), nn.Linear(WIDTH, 2 * CODE))
         self.decoder = nn.Sequential(nn.Linear(CODE, WIDTH), nn.Softplus(), nn.Linear(WIDTH, pixels))
 
     def model(self, images: Tensor) -> None:
         pyro.module("decoder", self.decoder)
-        with pyro.plate("images", len(images), subsample_size=BATCH) as batch:
+        with pyro.plate("images", len(images), subsample_size=self.batch) as batch:
             code = _normals("code", CODE)
             pyro.sample("pixels", dist.Bernoulli(logits=self.decoder(code)).to_event(1), obs=images[batch])
 
     def guide(self, images: Tensor) -> None:
         pyro.module("encoder", self.encoder)
-        with pyro.plate("images", len(images), subsample_size=BATCH) as batch:
+        with pyro.plate("images", len(images), subsample_size=self.batch) as batch:
             loc, log_scale = self.encoder(images[batch]).chunk(2, -1)
             pyro.sample("code", dist.Normal(loc, log_scale.exp()).to_event(1))
 

@@ -1,69 +1,84 @@
 """The NUTS race: the least effective sample size a second."""
 
-import numpy as np
+import shutil
 
-import pyrometer as pmr
-from benchmarks.race import cases
-from benchmarks.race.heats import heat
-from benchmarks.reference_models import errors
-from pyrometer.diagnostics.convergence import mixing
+import pandas as pd
 
-PEERS = [("numpyro", "diagonal"), ("numpyro", "dense"), ("nutpie", "diagonal"), ("nutpie", "low-rank")]
-DRAWS, MOST_DRAWS = 4000, 16_000
-LONGEST = 1200  # seconds, for a peer while no other has confirmed the reference
+from benchmarks.race import cases, programs, quantities
+from benchmarks.race.heats import Row, heat
+from benchmarks.race.results import Results
+
+_ONE_SEED_OVER, _NO_REPEAT_OVER, _LONG_RUN_UNDER = 10, 30, 2  # seconds
+_LONG_RUN = 40_000  # draws
+_SHORT = {"gp_1000": 100}  # NumPyro's warm-up and draws a chain, where its usual run would only reach the cap
 
 
-def race(name, settings):
-    """Yields a row for each run on this model."""
-    problem = cases.problem(name)
-    arrays, truth = cases.arrays(name, problem), cases.reference(name)
-    ours = ("pyrometer", "default")
+def entrants(name: str) -> list[str]:
+    if name in cases.IN_STAN:
+        return ["pyrometer", "cmdstan", "nutpie", *["nutpie-low-rank"] * (name in cases.TABLES)]
+    return ["pyrometer", "numpyro"] if name in cases.KINDS else []
 
-    def run(entrant, seed, stage, cap=LONGEST):
-        given = problem if entrant[0] in ("pyrometer", "pyro") else arrays
-        row = {"race": "nuts", "model": name, "system": entrant[0], "variant": entrant[1], "seed": seed, "stage": stage}
-        return row | _timed(settings.cache, entrant, name, given, seed, truth, cap)
 
-    if truth is None:  # the reference is a long run of ours, which every peer's run is then held to
-        truth = cases.moments(pmr.fit(problem, pmr.NUTS(draws=2500), seed=100).draws)
-        truth = truth[~truth.index.str.endswith(".slope")]
-    if settings.cold:
-        yield from (run(entrant, 0, "cold") for entrant in [ours, *PEERS[::2]])
+def race(name: str, system: str, results: Results, seeds: int) -> None:
+    """A first fit, repeats, and for a quick model a long run. Only pyrometer needs a heat for each clock."""
+    given = _given(name, system, results)
+
+    def run(stage: str, seed: int, draws: int | None = None) -> Row:
+        def timed() -> Row:
+            if stage == "first":
+                shutil.rmtree(given["cache"], ignore_errors=True)
+            row = heat(system, "nuts", results.cap, seed=seed, draws=draws, **given)
+            if "fault" in row:
+                return row
+            path, draws_by_site = f"moments/{name}.{system}.{stage}.{seed}.csv", row.pop("draws")
+            table = quantities.moments(name, draws_by_site)
+            table.to_csv(results.place(path))
+            chains, length = next(iter(draws_by_site.values())).shape[:2]
+            figures = {"chains": chains, "length": length, "ess": table.ess.min(), "r_hat": table.r_hat.max()}
+            return row | figures | {"moments": path}
+
+        return results.once(name, system, stage, seed, timed)
+
+    if system == "pyrometer" and ("fault" in (row := run("first", 0)) or row["seconds"] > _NO_REPEAT_OVER):
         return
-    first, best = {}, 0.0
-    for entrant in [ours, *reversed(PEERS)]:
-        if settings.warm_up or entrant == ours:
-            run(entrant, 0, "warm-up", cap=20)  # long enough to compile
-        # A peer is stopped once not even independent draws would make it the best.
-        first[entrant] = run(entrant, 0, "warm", min(settings.cap, max(DRAWS / best, 10)) if best else LONGEST)
-        best = max(best, first[entrant].get("rate", 0)) if entrant != ours else 0.0
-        yield first[entrant]
-    for entrant, row in first.items():
-        if entrant == ours or (row.get("rate", 0) > 0.7 * best and row["seconds"] < settings.cap):
-            yield from (run(entrant, seed, "warm") for seed in range(1, settings.seeds))
-    if settings.pyro and name not in cases.NOT_FOR_PYRO:
-        yield run(("pyro", settings.pyro_cap), 0, "warm", settings.pyro_cap + 10) | {"variant": "jit"}
+    if "fault" in (row := run("repeat", 0)):
+        return
+    for seed in range(1, seeds if row["seconds"] < _ONE_SEED_OVER else 1):
+        run("repeat", seed)
+    if row["seconds"] - row.get("compiling", 0) < _LONG_RUN_UNDER:
+        run("long", 100, _LONG_RUN // row["chains"])
 
 
-def _timed(cache, entrant, name, given, seed, truth, cap):
-    """A peer whose R-hat is too high runs again with twice the draws, and only its last run is on the clock."""
-    (system, variant), draws = entrant, DRAWS
-    while True:
-        seconds, (found, _), _ = next(
-            heat(cache, system, "nuts", (name, given, variant, draws, seed), cap), (cap, (None, 0), 0)
-        )
-        if found is None:
-            stopped = {"fault": f"over {cap:.0f} s", "rate_at_most": draws / cap}
-            return {"seconds": seconds} | (stopped if seconds >= cap and system != "pyro" else {"fault": "no draws"})
-        table = mixing(found)
-        ess = float(table[["ess_bulk", "ess_tail"]].min().min())
-        row = {"seconds": seconds, "ess": ess, "r_hat": float(table.r_hat.max())}
-        if system == "pyro":  # its short chain is not held to the checks, which it could only fail
-            return row | {"rate": ess / seconds}
-        mean_error, sd_error = map(float, errors(found, truth))
-        row |= {"mean_error": mean_error, "sd_error": sd_error}
-        if row["r_hat"] <= 1.01:
-            return row | ({"rate": ess / seconds} if np.max([mean_error, sd_error]) <= 0.15 else {"fault": "wrong"})
-        if system == "pyrometer" or draws >= MOST_DRAWS or row["r_hat"] > 1.1 or 2 * seconds > cap:
-            return row | {"fault": "unmixed"}
-        draws *= 2
+def _given(name: str, system: str, results: Results) -> Row:
+    """The arguments of the system's `nuts`. A Stan program is built here, once."""
+    if system == "pyrometer":
+        return {"problem": cases.problem(name), "cache": results.place("caches", name)}
+    if system == "numpyro":
+        return {"name": name, "arrays": cases.arrays(name), "length": _SHORT.get(name)}
+    builder = system.split("-")[0]
+    program = results.place(builder, name, "model.stan")
+
+    def build() -> Row:
+        shutil.rmtree(program.parent)
+        results.place(builder, name, "model.stan").write_text(programs.source(name))
+        return heat(builder, "build", 600, program=program)
+
+    results.once(name, builder, "build", 0, build)
+    given = {"program": program, "data": programs.data(name), "sites": quantities.parameters(name)}
+    return given | ({"low_rank": True} if system == "nutpie-low-rank" else {})
+
+
+def judged(name: str, results: Results) -> list[Row]:
+    """The model's heats, each with its `discrepancy` if there is anything to hold it to.
+
+    That is the published posterior, or else all the peers' other runs that mixed, pooled.
+    """
+    rows = [row for row in results.rows(model=name) if row["stage"] in ("first", "repeat", "long")]
+    runs = [(row, pd.read_csv(results.place(row["moments"]), index_col=0)) for row in rows if "moments" in row]
+    published = quantities.published_moments(name)
+    for row, found in runs:
+        others = [each for by, each in runs if by is not row and by["system"] != "pyrometer" and by["r_hat"] < 1.05]
+        if published is not None or others:
+            truth = quantities.pooled(others) if published is None else published
+            row["discrepancy"] = quantities.discrepancy(found, truth)
+    return rows
