@@ -11,6 +11,7 @@ import pyrometer
 PACKAGE = Path(pyrometer.__file__).parent
 LAYERS = [
     "collector",
+    "threads",
     "errors",
     "data",
     "diagnostics",

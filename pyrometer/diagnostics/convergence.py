@@ -4,18 +4,20 @@ Vehtari, Gelman, Simpson, Carpenter and Bürkner (2021), "Rank-normalization, fo
 """
 
 from collections.abc import Mapping
+from functools import partial
 
 import numpy as np
 import pandas as pd
 
 from pyrometer.diagnostics.findings import Diagnostics, check
 from pyrometer.diagnostics.rank_statistics import rank_statistics
+from pyrometer.diagnostics.screen import PARTS, worst_first
 from pyrometer.diagnostics.spread import spread_noise
+from pyrometer.threads import mapped
 
 R_HAT_LIMIT = 1.01  # Vehtari et al.'s
 FEWEST_DRAWS = 4  # each chain is split in two, and a half needs two draws
 _BLOCK = 50_000  # numbers ranked at once, which stay in the cache
-_CUTS = (0.01, 0.05, 0.2, 0.4, 0.6, 0.8, 0.95, 0.99)  # evenly spaced on a normal scale, roughly
 
 
 def labels(name: str, shape: tuple[int, ...]) -> list[str]:
@@ -38,7 +40,10 @@ def mixing(draws: Mapping[str, np.ndarray], superchains: int = 0) -> pd.DataFram
     Many short chains, in `superchains` equal groups that each began at one point, get the nested R-hat of
     Margossian et al. (2024): the usual one stays above 1.01 on short chains, however right they are.
     """
-    names, values = columns(draws)
+    return _mixing(*columns(draws), superchains)
+
+
+def _mixing(names: list[str], values: np.ndarray, superchains: int) -> pd.DataFrame:
     table = np.full((len(names), 3), np.nan)
     varies = (values != values[:, :1, :1]).any((1, 2))
     if varies.any() and values.shape[2] >= FEWEST_DRAWS * (1 + (values.shape[1] == 1)):
@@ -46,9 +51,8 @@ def mixing(draws: Mapping[str, np.ndarray], superchains: int = 0) -> pd.DataFram
         if values.shape[1] == 1:  # R-hat needs two chains, and a lone chain's halves serve
             half = values.shape[2] // 2
             values = values[..., : 2 * half].reshape(-1, 2, half)
-        with np.errstate(divide="ignore", invalid="ignore"):  # a chain that is stuck has no variance
-            blocks = np.array_split(values, min(1 + values.size // _BLOCK, len(values)))
-            table[varies] = np.concatenate([rank_statistics(block, superchains) for block in blocks])
+        blocks = np.array_split(values, min(1 + values.size // _BLOCK, len(values)))
+        table[varies] = np.concatenate(mapped(partial(rank_statistics, superchains=superchains), blocks))
     return pd.DataFrame(table, index=names, columns=["ess_bulk", "ess_tail", "r_hat"])
 
 
@@ -64,31 +68,19 @@ def monte_carlo_error(draws: Mapping[str, np.ndarray]) -> pd.DataFrame:
         return pd.DataFrame(table | {"autocorrelation": array_stats.autocorr(values)[..., 1].mean(1)}, names)
 
 
-def suspects(draws: Mapping[str, np.ndarray], most: int, superchains: int = 0) -> pd.DataFrame:
-    """`mixing` and `spread_noise`; of more than `most` scalars, only for those likeliest to be the worst.
+def suspects(draws: Mapping[str, np.ndarray], most: int) -> dict[str, np.ndarray]:
+    """The `most` scalars that are likeliest to have mixed worst, in that order; or all, if the chains are short."""
+    names = [label for name, values in draws.items() for label in labels(name, values.shape[2:])]
+    sites = [values.reshape(*values.shape[:2], -1) for values in draws.values() if values.size]
+    places = [(values, index) for values in sites for index in range(values.shape[2])]
+    chosen = worst_first(sites)[:most] if sites and sites[0].shape[1] >= PARTS * FEWEST_DRAWS else range(len(names))
+    return {names[each]: places[each][0][..., places[each][1]] for each in chosen}
 
-    They are those whose level or spread differs most among half-chains, which R-hat measures, and among shorter
-    stretches, which shows a small effective size with less noise. Values count by their place among a few quantiles,
-    as a heavy tail would blind a variance.
-    """
+
+def mixing_and_spread(draws: Mapping[str, np.ndarray], superchains: int = 0) -> pd.DataFrame:
+    """`mixing`, with each scalar's `spread_noise`."""
     names, values = columns(draws)
-    if len(names) <= most or values.shape[2] < 10 * FEWEST_DRAWS:
-        return mixing(draws, superchains).assign(spread_noise=spread_noise(values))
-    thinned = np.sort(values[..., :: 1 + values[0].size // 500].reshape(len(values), -1))
-    scores = np.full(values.shape, -len(_CUTS) / 2, np.float32)
-    for cut in _CUTS:
-        scores += values > thinned[:, int(cut * thinned.shape[1]), None, None]
-    folded = np.abs(scores)
-    ranks = []
-    for parts in (2, 10):
-        length = values.shape[2] // parts
-        stretches = [each[..., : parts * length].reshape(len(values), -1, length) for each in (scores, folded)]
-        with np.errstate(divide="ignore", invalid="ignore"):
-            unevenness = np.fmax(*(each.mean(2).var(1) / each.var(2).mean(1) for each in stretches))
-        ranks.append(np.argsort(np.argsort(-np.nan_to_num(unevenness))))
-    chosen = np.argsort(np.minimum(*ranks))[:most]
-    table = mixing({names[index]: values[index] for index in chosen}, superchains)
-    return table.assign(spread_noise=spread_noise(values[chosen]))
+    return _mixing(names, values, superchains).assign(spread_noise=spread_noise(values))
 
 
 def review_mixing(table: pd.DataFrame, ess: float, r_hat: float = R_HAT_LIMIT) -> Diagnostics:

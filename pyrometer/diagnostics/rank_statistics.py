@@ -11,6 +11,7 @@ import torch
 _TAILS = (0.05, 0.95)
 
 
+@np.errstate(divide="ignore", invalid="ignore")  # a chain that is stuck has no variance
 def rank_statistics(values: np.ndarray, superchains: int = 0) -> np.ndarray:
     """Columns ess_bulk, ess_tail and r_hat, from values shaped (scalar, chain, draw).
 
@@ -21,11 +22,17 @@ def rank_statistics(values: np.ndarray, superchains: int = 0) -> np.ndarray:
     bulk, ranked = _normal_scores(halves)
     median = ranked[:, [(ranked.shape[1] - 1) // 2, ranked.shape[1] // 2]].mean(1)
     folded, _ = _normal_scores(np.abs(halves - median[:, None, None]))
-    limits = np.quantile(np.sort(values.reshape(len(values), -1)), _TAILS, axis=1)
+    whole = np.sort(values.reshape(len(values), -1)) if values.shape[2] % 2 else ranked
+    limits = [_quantile(whole, share) for share in _TAILS]
     tails = np.minimum(*(_ess((halves <= limit[:, None, None]).astype(float)) for limit in limits))
     r_hats = [_nested_r_hat(each, superchains) if superchains else _r_hat(each) for each in (bulk, folded)]
     table = np.column_stack([_ess(bulk), tails, np.where(r_hats[1] > r_hats[0], r_hats[1], r_hats[0])])
     return np.where(np.isnan(values).any((1, 2))[:, None], np.nan, table)
+
+
+def _quantile(ranked: np.ndarray, share: float) -> np.ndarray:
+    below, rest = divmod(share * (ranked.shape[1] - 1), 1)
+    return ranked[:, int(below)] + rest * (ranked[:, int(below) + 1] - ranked[:, int(below)])
 
 
 @lru_cache(maxsize=4)

@@ -13,7 +13,7 @@ PRECONDITIONED_MOVES = 1_000_000_000  # of one latent in one chain, under a give
 # What other work costs, in operations a chain, as timed on two cores. The GPU's figure is a guess.
 CALL = 20_000  # the Python around one leapfrog step
 NATIVE_CALL = 300  # the same, in machine code
-LATENT = 200  # a step's metric and tree, for each latent
+LATENT = 40  # a step's tree, for each latent
 PLAIN_RUN = 2_000_000  # a small model in plain Pyro
 GPU_SPEED = 16
 

@@ -10,7 +10,7 @@ from scipy.signal import lfilter
 
 import pyrometer
 from pyrometer.diagnostics.agreement import agreement, review_agreement
-from pyrometer.diagnostics.convergence import review_mixing, suspects
+from pyrometer.diagnostics.convergence import mixing_and_spread, review_mixing, suspects
 from pyrometer.diagnostics.findings import check
 from pyrometer.diagnostics.hamiltonian import review_divergences, review_energy
 from pyrometer.diagnostics.rank_statistics import rank_statistics
@@ -33,7 +33,7 @@ def test_the_screen_finds_a_heavy_tailed_scalar_among_a_thousand(seed):
     rng = np.random.default_rng(seed)
     draws = rng.normal(size=(8, 500, 1000))
     draws[..., 0] = rng.standard_cauchy((8, 500)) + 3 * (np.arange(8) == 0)[:, None]
-    assert "x[0]" in review_mixing(suspects({"x": draws}, 6), 1000).problems[0]
+    assert "x[0]" in review_mixing(mixing_and_spread(suspects({"x": draws}, 6)), 1000).problems[0]
 
 
 def test_one_slow_chain_fails_e_bfmi():
@@ -54,8 +54,8 @@ def test_a_spread_that_a_few_draws_decide_is_not_pinned_down():
     """A sixth of the mass is a thousand times further out, so that the 84% quantile lies on the cliff."""
     rng = np.random.default_rng(0)
     far = np.where(rng.random((8, 500)) < 0.16, 1000 * rng.lognormal(size=(8, 500)), 0)
-    assert review_mixing(suspects({"x": rng.normal(size=(8, 500)) + far}, 100), 1000).codes == {"spread_unsettled"}
-    assert review_mixing(suspects({"x": rng.standard_cauchy((8, 500))}, 100), 1000).ok
+    assert review_mixing(mixing_and_spread({"x": rng.normal(size=(8, 500)) + far}), 1000).codes == {"spread_unsettled"}
+    assert review_mixing(mixing_and_spread({"x": rng.standard_cauchy((8, 500))}), 1000).ok
 
 
 @pytest.mark.parametrize(

@@ -7,18 +7,27 @@ from pyrometer.inference.engine.packed import Packed, Staged
 State = tuple[Packed, ...]
 
 
-def unless(flag: str, done: Packed, otherwise: Callable[[], Packed]) -> Packed:
-    """`done` if every chain has this field of it set, or else `otherwise()`, which has the same fields."""
+def unless(tested: Packed, flag: str, done: Packed, otherwise: Callable[[], Packed]) -> Packed:
+    """`done` if every chain has that flag of `tested` set, or else `otherwise()`, which has the same fields."""
     if isinstance(done, Staged):
-        return done.script.unless(flag, done, otherwise)
-    return done if all(done.listed(flag)) else otherwise()
+        return done.script.unless(tested, flag, done, otherwise)
+    return done if all(tested.listed(flag)) else otherwise()
+
+
+def until(flag: str, step: Callable[..., State], *state: Packed) -> State:
+    """`state = step(*state)`, until every chain has that flag of its first part set."""
+    if isinstance(state[0], Staged):
+        return state[0].script.until(flag, step, state)
+    while not all(state[0].listed(flag)):
+        state = step(*state)
+    return state
 
 
 def repeated(count: Packed, step: Callable[..., State], *state: Packed) -> State:
-    """`state = step(*state)`, as many times as the shared scalar `count` says."""
+    """`state = step(*state)`, as many times as the first field of `count` says, alike for all chains."""
     if isinstance(count, Staged):
         return count.script.repeated(count, step, state)
-    for _ in range(int(count.flat.item())):
+    for _ in range(int(count.flat.flatten()[0])):
         state = step(*state)
     return state
 

@@ -11,7 +11,7 @@ from pyrometer.inference.engine.compiler import jit
 from pyrometer.inference.engine.control import State
 from pyrometer.inference.engine.packed import Packed, Staged
 from pyrometer.inference.engine.script import NotNative, Script
-from pyrometer.inference.engine.threads import share
+from pyrometer.threads import share
 
 Step = Callable[[State, State], State]
 

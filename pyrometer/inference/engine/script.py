@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from pyrometer.inference.engine.compiler import Compiled, random
-from pyrometer.inference.engine.compiler.code import Code, Index, Lanes, Module
+from pyrometer.inference.engine.compiler.code import Code, Lanes, Module
 from pyrometer.inference.engine.control import State
 from pyrometer.inference.engine.packed import Layout, Packed, Staged
 
@@ -98,13 +98,17 @@ class Script:
         else:
             self.copy(target, made)
 
-    def unless(self, flag: str, done: Staged, otherwise: Callable[[], Packed]) -> Staged:
-        code, module, result = self.code, self.module, self.fresh(done.layout)
-        row = self.number(done.layout.fields[flag][0].start)
-        address = code.fresh(f"getelementptr {module.reals}, ptr {done.pointer}, i64 {row}")
-        going = ~Lanes(code, code.fresh(f"load {module.reals}, ptr {address}, align 8"))
-        bits, tag = code.fresh(f"bitcast {module.flags} {going.flag} to i{self.lanes}"), f"unless{len(code.lines)}"
-        code.do(f"br i1 {code.fresh(f'icmp ne i{self.lanes} {bits}, 0')}, label %{tag}, label %{tag}.done")
+    def _any_without(self, tested: Staged, flag: str) -> str:
+        code, module = self.code, self.module
+        row = self.number(tested.layout.fields[flag][0].start)
+        address = code.fresh(f"getelementptr {module.reals}, ptr {tested.pointer}, i64 {row}")
+        unset = ~Lanes(code, code.fresh(f"load {module.reals}, ptr {address}, align 8"))
+        bits = code.fresh(f"bitcast {module.flags} {unset.flag} to i{self.lanes}")
+        return code.fresh(f"icmp ne i{self.lanes} {bits}, 0")
+
+    def unless(self, tested: Staged, flag: str, done: Staged, otherwise: Callable[[], Packed]) -> Staged:
+        code, result, tag = self.code, self.fresh(done.layout), f"unless{len(self.code.lines)}"
+        code.do(f"br i1 {self._any_without(tested, flag)}, label %{tag}, label %{tag}.done")
         code.do(f"{tag}:")
         since = len(code.lines)
         self._move(result.pointer, otherwise(), since)
@@ -113,30 +117,43 @@ class Script:
         code.lines += [f"br label %{tag}.out", f"{tag}.out:"]
         return result
 
+    def until(self, flag: str, step: Callable[..., State], state: Sequence[Any]) -> State:
+        return self._loop(lambda _, first: self._any_without(first, flag), step, state)
+
     def repeated(self, count: Staged, step: Callable[..., State], state: Sequence[Any], history: str = "") -> State:
-        """Each pass writes to one of two buffers, and the next reads it. `history` gets a copy of each first result."""
+        """`history` gets a copy of each pass's first result."""
         code = self.code
-        latest = [f"%latest{len(code.lines)}.{number}" for number in range(len(state))]
-        code.head += [f"{each} = alloca ptr" for each in latest]
-        code.lines += [f"store ptr {old.pointer}, ptr {each}" for old, each in zip(state, latest, strict=True)]
-
-        def now() -> list[Staged]:
-            pairs = zip(state, latest, strict=True)
-            return [Staged(old.layout, self, code.fresh(f"load ptr, ptr {each}"), True) for old, each in pairs]
-
         stop = code.fresh(f"fptosi double {code.fresh(f'load double, ptr {count.pointer}')} to i64")
-        with code.loop(Index(code, stop)) as index:
-            odd = code.fresh(f"trunc i64 {index} to i1")
-            pairs = [[self.fresh(old.layout).pointer for _ in range(2)] for old in state]
-            spares = [code.fresh(f"select i1 {odd}, ptr {first}, ptr {second}") for first, second in pairs]
-            since = len(code.lines)
-            for new, spare, each in zip(step(*now()), spares, latest, strict=True):
-                self._move(spare, new, since)
-                code.do(f"store ptr {spare}, ptr {each}")
-            if history:
-                row = index * Index(code, self.number(state[0].layout.size * self.lanes))
-                self.copy(code.fresh(f"getelementptr double, ptr {history}, i64 {row}"), now()[0])
-        return tuple(now())
+        return self._loop(lambda index, _: code.fresh(f"icmp slt i64 {index}, {stop}"), step, state, history)
+
+    def _loop(
+        self, goes_on: Callable[[str, Staged], str], step: Callable[..., State], state: Sequence[Any], history: str = ""
+    ) -> State:
+        """Each pass writes to one of two buffers, and the next reads it."""
+        code, tag = self.code, f"pass{len(self.code.lines)}"
+        code.lines += [f"br label %{tag}.in", f"{tag}.in:", f"br label %{tag}", f"{tag}:"]
+        index = code.fresh(f"phi i64 [0, %{tag}.in], [%{tag}.next, %{tag}.again]")
+        spares = [f"%{tag}.spare{number}" for number in range(len(state))]
+        now = [
+            Staged(old.layout, self, code.fresh(f"phi ptr [{old.pointer}, %{tag}.in], [{spare}, %{tag}.again]"), True)
+            for old, spare in zip(state, spares, strict=True)
+        ]
+        code.do(f"br i1 {goes_on(index, now[0])}, label %{tag}.body, label %{tag}.out")
+        code.do(f"{tag}.body:")
+        odd = code.fresh(f"trunc i64 {index} to i1")
+        for old, spare in zip(state, spares, strict=True):
+            first, second = (self.fresh(old.layout).pointer for _ in range(2))
+            code.do(f"{spare} = select i1 {odd}, ptr {first}, ptr {second}")
+        since = len(code.lines)
+        for new, spare in zip(step(*now), spares, strict=True):
+            self._move(spare, new, since)
+        if history:
+            row = code.fresh(f"mul i64 {index}, {self.number(now[0].layout.size * self.lanes)}")
+            target = code.fresh(f"getelementptr double, ptr {history}, i64 {row}")
+            self.copy(target, Staged(now[0].layout, self, spares[0], True))
+        code.lines += [f"br label %{tag}.again", f"{tag}.again:", f"%{tag}.next = add i64 {index}, 1"]
+        code.lines += [f"br label %{tag}", f"{tag}.out:"]
+        return tuple(now)
 
     def subroutine(self, name: Hashable, fn: Callable[..., Packed], args: Sequence[Any]) -> Staged:
         if name not in self._subroutines:

@@ -1,6 +1,8 @@
 """A Markov kernel's runs: many transitions at a time, with each chain's step size tuned on the way or held."""
 
-from collections.abc import Iterator, Sequence
+from abc import abstractmethod
+from collections.abc import Hashable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -64,10 +66,7 @@ def scalar(value: float, like: Tensor) -> Packed:
 
 
 class KernelChains(Joinable):
-    """Chains that move by `transition(point, step_size, *settings, *conditions)`, whose result begins with a `Move`.
-
-    They are `Warmup`'s, and then hold the `state`, `step_size` and `metric` that it leaves.
-    """
+    """Chains that move by a transition with a step size and a metric, which `Warmup` fits."""
 
     acceptance: float  # the rate to aim for
     iterations_a_step = 1  # how many of its iterations go as far as one of NUTS
@@ -77,12 +76,22 @@ class KernelChains(Joinable):
     step_size: Tensor
     metric: Whitening
 
-    def __init__(self, target: Target, state: Packed, transition: Any, lanes: int) -> None:
-        self.target, self.state, self.transition = target, state, transition
+    def __init__(self, target: Target, state: Packed, lanes: int) -> None:
+        self.target, self.state, self.lanes, self.native = target, state, lanes, False
         self.tier, self.reason, self.count = target.evaluate.tier, target.evaluate.reason, len(state.log_density)
-        self.routine, self._tune = Routine(self._thinned, lanes), CachedKernel(tune)
+        self._routines: dict[Hashable, tuple[Routine, Layout]] = {}
+        self._tune = CachedKernel(tune)
         self._move, self._step_size = Layout.of(blank_move(target)), Layout.of(torch.zeros(()))
         self.gradients, self.length = 0.0, 1.0  # in all, and lately in one transition, for the slowest chain
+
+    @abstractmethod
+    def transition(self) -> Any:
+        """A new `transition(point, step_size, *settings, *conditions)`. It `gives` fields that begin as a `Move`'s."""
+
+    @property
+    def form(self) -> Hashable:
+        """What a transition is compiled for."""
+        return tuple(each.shape for each in self.metric)
 
     def settings(self, depth_cut: int) -> State:
         """What `transition` takes after the step size. `depth_cut` falls to 0 as the metric becomes trustworthy."""
@@ -105,12 +114,16 @@ class KernelChains(Joinable):
         return budgets.SAMPLING / 2
 
     @property
+    def step_work(self) -> float:
+        """Of one chain's step, but for its metric."""
+        own = budgets.LATENT * self.target.size // self.target.speed
+        return self.target.work + own + (budgets.NATIVE_CALL if self.native else budgets.CALL)
+
+    @property
     def cost(self) -> float:
         """Of one step of every chain. Groups on threads of their own count as one."""
-        work = self.target.work + budgets.LATENT * self.target.size // self.target.speed
-        if self.routine.is_native:
-            return (work + budgets.NATIVE_CALL) * max(self.count / torch.get_num_threads(), self.routine.lanes) * 2
-        return (work + budgets.CALL) * self.count
+        work = self.step_work + (2 * self.metric.factor.numel() + 4 * self.metric.basis.numel()) / self.target.speed
+        return work * (max(self.count / torch.get_num_threads(), self.lanes) if self.native else self.count)
 
     @property
     def interleaved(self) -> bool:
@@ -120,18 +133,21 @@ class KernelChains(Joinable):
     def between(self, state: Packed) -> Packed:
         return self.jump(state)
 
-    def _thinned(self, state: State, given: State) -> State:
+    def _thinned(self, transition: Any, state: State, given: State) -> State:
         thin, goal, *settings = given
 
         def step(last: Packed, tuning: Packed) -> State:
-            new = self.transition(last.head(self.target.point), tuning.head(self._step_size), *settings)
+            new = transition(last.head(self.target.point), tuning.head(self._step_size), *settings)
             return new, self._tune(tuning, new.head(self._move), goal)
 
         return repeated(thin, step, *state)
 
     def blocks(self, draws: int, thin: int = 1, gain: float = 0, depth_cut: int = 0) -> Iterator[Run]:
         """Move the chains on, a second or so at a time. With a `gain`, each tunes its own step size."""
-        like, gives = self.step_size, self.transition.gives
+        if self.form not in self._routines:
+            transition = self.transition()
+            self._routines[self.form] = (Routine(partial(self._thinned, transition), self.lanes), transition.gives)
+        like, (routine, gives) = self.step_size, self._routines[self.form]
         tuning = Packed.of(Tuning(like, torch.zeros_like(like)))
         given = (scalar(thin, like), Packed.shared(Goal(*like.new_tensor([self.acceptance, gain]))))
         given += self.settings(depth_cut)
@@ -140,8 +156,8 @@ class KernelChains(Joinable):
             count = 1 if self.interleaved else min(draws, max(int(most), 1))
             point = (self.between(self.state) if self.interleaved else self.state).head(self.target.point).flat
             start = Packed(gives, torch.cat([point, point.new_zeros(gives.size - len(point), self.count)]))
-            (self.state, tuning), history = self.routine((start, tuning), (*given, *self.target.conditions), count)
-            self.step_size, run = tuning.step_size, Run(gives, history)
+            (self.state, tuning), history = routine((start, tuning), (*given, *self.target.conditions), count)
+            self.step_size, self.native, run = tuning.step_size, routine.is_native, Run(gives, history)
             self.length = max(self.lengths(run).amax(0).mean().item(), 1)
             self.gradients, draws = self.gradients + self.length * count * thin, draws - count
             yield run

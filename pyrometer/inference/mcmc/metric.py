@@ -10,24 +10,57 @@ from torch import Tensor
 from pyrometer.guides.whitening import Whitening
 
 DENSE_UP_TO = 600  # latents; past that, a dense metric costs a step more than a typical gradient does
-_RANK = 40  # directions, each of which costs a step two passes over the latents
+_RANKS = (0, 8, 24, 64)  # few, since each is compiled apart
+_ROUND_ENOUGH = 1.25  # a stretch that is within the noise of its own estimate
 
 
 def diagonal(scale: Tensor) -> Whitening:
     """A metric with these scales, of the kind that suits their number."""
-    return Whitening.of(scale.diag()) if len(scale) <= DENSE_UP_TO else Whitening.of(scale, _RANK)
+    return Whitening.of(scale.diag() if len(scale) <= DENSE_UP_TO else scale)
 
 
-def refitted(metric: Whitening, positions: Tensor, gradients: Tensor) -> Whitening:
-    """From centred draws and gradients. A dense one is corrected in the directions that they speak of alone."""
+def refitted(metric: Whitening, positions: Tensor, gradients: Tensor, work: float) -> Whitening:
+    """From centred draws and gradients, a chain after another. `work` is what the rest of a step costs.
+
+    A dense metric is corrected in the directions that they speak of alone. A low-rank one takes its directions from
+    half of the chains, and their stretches from the other half, since noise alone makes some look wide or narrow.
+    """
     if metric.dense:
         basis, stretch = _stretches(metric.inverse(positions), metric.transposed(gradients))
         return Whitening.of(metric.factor + (metric.factor @ basis * (stretch - 1)) @ basis.T)
-    fitted = Whitening.of(fisher_scale(positions, gradients, metric.factor), _RANK)
-    basis, stretch = _stretches(positions / fitted.factor, gradients * fitted.factor)
-    strongest = stretch.log().abs().argsort(descending=True)[:_RANK]
-    fitted.basis[:, : len(strongest)], fitted.stretch[: len(strongest)] = basis[:, strongest], stretch[strongest]
-    return fitted
+    scale, half = fisher_scale(positions, gradients, metric.factor), len(positions) // 2
+    scaled = [each.nan_to_num(0, 0, 0) for each in (positions / scale, gradients * scale)]
+    most = min(_RANKS[-1], half // 8)
+    if not most:
+        return Whitening.of(scale)
+    span = torch.linalg.qr(torch.cat([torch.svd_lowrank(each[:half], most)[2] for each in scaled], 1)).Q
+    basis, stretch = _stretches(*(each[half:] @ span for each in scaled))
+    return _cheapest(scale, span @ basis, stretch, work)[0]
+
+
+def economical(metric: Whitening, work: float) -> Whitening:
+    """A dense metric's diagonal and strongest directions, if the steps that they save are not worth the rest."""
+    dense = (work + 2 * metric.factor.numel()) * _ROUND_ENOUGH**2
+    if not metric.dense or metric.factor.numel() < work / 8:
+        return metric
+    scale = (metric.factor.norm(dim=1) / torch.linalg.inv_ex(metric.factor).inverse.norm(dim=0)).sqrt()
+    scaled = (metric.factor / scale[:, None]).nan_to_num(0, 0, 0)
+    variances, basis = torch.linalg.eigh(scaled @ scaled.T)
+    cheapest, cost = _cheapest(scale, basis, variances.sqrt(), work)
+    return cheapest if cost < dense and (variances > 1e-10).all() else metric
+
+
+def _cheapest(scale: Tensor, basis: Tensor, stretch: Tensor, work: float) -> tuple[Whitening, float]:
+    """At the rank that makes a trajectory cheapest, and that cost.
+
+    The narrowest direction that is left sets its step, and the widest its length.
+    """
+    order, costs = stretch.log().abs().argsort(descending=True), {}
+    for rank in (rank for rank in _RANKS if rank <= len(order)):
+        left = torch.cat([stretch[order[rank:]], stretch.new_tensor([_ROUND_ENOUGH, 1 / _ROUND_ENOUGH])])
+        costs[rank] = (work + 4 * rank * len(scale)) * (left.max() / left.min()).item()
+    best = min(costs, key=costs.__getitem__)
+    return Whitening(scale, basis[:, order[:best]], stretch[order[:best]]), costs[best]
 
 
 def fisher_scale(positions: Tensor, gradients: Tensor, otherwise: Tensor) -> Tensor:

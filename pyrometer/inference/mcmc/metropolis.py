@@ -155,13 +155,17 @@ class WalkChains(KernelChains):
         self, target: Target, walk: Walk | _Hastings, state: Packed, tuning: tuple[float, int] | None = None
     ) -> None:
         """`tuning` is the acceptance to aim for and `iterations_a_step`, where they are not a random walk's."""
-        super().__init__(target, state, walk, target.evaluate.lanes * isinstance(walk, Walk))
+        super().__init__(target, state, target.evaluate.lanes * isinstance(walk, Walk))
+        self.walk = walk
         self.acceptance, self.iterations_a_step = tuning or (best_acceptance(target.size), walk_iterations(target.size))
         self.plan = Plan(
             draws=max(8000 // self.count, 100),
             max_draws=max(400_000 // self.count, 1000),
             thin=max(self.iterations_a_step // 4, 1),
         )
+
+    def transition(self) -> Walk | _Hastings:
+        return type(self.walk)(self.target) if isinstance(self.walk, Walk) else self.walk
 
     def review(self, kept: Record) -> Diagnostics:
         figures = {"acceptance": kept["acceptance"].mean().item(), "step_size": self.step_size[0].item()}

@@ -1,5 +1,6 @@
 """The No-U-Turn sampler, over many chains at once."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from math import ceil, log2
 from typing import ClassVar
@@ -20,7 +21,8 @@ from pyrometer.inference.mcmc.kernel import KernelChains, Run, scalar
 from pyrometer.inference.mcmc.metric import DENSE_UP_TO
 from pyrometer.inference.mcmc.pyro_own import PyroChains
 from pyrometer.inference.mcmc.sampler import Chains, Plan, Record, Sampler
-from pyrometer.inference.mcmc.trajectory import Draw, Transition
+from pyrometer.inference.mcmc.trajectory import Draw
+from pyrometer.inference.mcmc.transition import Transition
 from pyrometer.inference.mcmc.warmup import Warmup
 from pyrometer.inference.method import Context
 from pyrometer.inference.problem import Problem
@@ -35,7 +37,7 @@ _SLUGGISH = 0.5  # any lag-1 autocorrelation is above this
 _MANY, _SUPERCHAINS = 64, 8  # from this many chains up, they start in groups and are judged by nested R-hat
 _CRAWLING, _COLLAPSED = 0.02, 1e-5  # step sizes, where the metric has made the posterior's sds about 1
 _STALLED_DEPTH = 4  # a run that has no hope still returns some draws, cheaply
-_ACCEPTANCES = (0.8, 0.93, 0.99)  # Stan's default, then steps towards the 0.99 that its manual advises
+_ACCEPTANCES = (0.8, 0.9, 0.97)  # Stan's default, then those at which steps are refined too
 _STRIDE, _LONGEST_STRIDE = 0.3, 32  # between a tree's points: whitened time, and steps
 
 
@@ -81,7 +83,7 @@ class NUTS(Sampler):
 
 
 class NutsChains(KernelChains):
-    audited = False
+    audited = refining = False
     recorded = tuple(name for name in Draw._fields if name != "gradient")
 
     def __init__(
@@ -93,9 +95,10 @@ class NutsChains(KernelChains):
         budget: float = budgets.SAMPLING,
         draws: int | None = None,
     ) -> None:
-        super().__init__(target, state, Transition(target, method.max_depth), target.evaluate.lanes)
+        super().__init__(target, state, target.evaluate.lanes)
         self.method, self.allowed, self.depth, self.length = method, budget, method.max_depth, 32
-        self.plan = Plan(draws=draws or max(4000 // self.count, 50), max_draws=max(64_000 // self.count, 1000))
+        longest = max(64_000 // self.count, 1000 if self.count >= _MANY else 8000)
+        self.plan = Plan(draws=draws or max(4000 // self.count, 50), max_draws=longest)
         if self.count >= _MANY and not self.count % _SUPERCHAINS:
             self.superchains = _SUPERCHAINS
             self.state = target(state.position[:_SUPERCHAINS].repeat_interleave(self.count // _SUPERCHAINS, 0))
@@ -127,8 +130,15 @@ class NutsChains(KernelChains):
         most = 2**depth // self.stride - 1
         return scalar(most, self.step_size), scalar(self.stride - 1, self.step_size), *super().settings(depth_cut)
 
+    def transition(self) -> Transition:
+        return Transition(self.target, self.method.max_depth, self.refining)
+
+    @property
+    def form(self) -> Hashable:
+        return self.refining, super().form
+
     def lengths(self, run: Run) -> Tensor:
-        return run.field("steps")
+        return run.field("steps") + run.field("refinements")
 
     def stalls(self, run: Run) -> bool:
         positions, gradients = (run.field(name).transpose(0, 1).flatten(0, 1) for name in ("position", "gradient"))
@@ -171,6 +181,7 @@ class NutsChains(KernelChains):
         if not self.stall.ok:
             return False
         self.acceptance, self.step_size, self.depth = self.cautious.pop(0), self.step_size / 2, self.method.max_depth
+        self.refining = True
         self._fix_depth(self.warm.tune_step(60))
         return True
 

@@ -9,7 +9,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from pyrometer.diagnostics.convergence import R_HAT_LIMIT, review_mixing, suspects
+from pyrometer.diagnostics.convergence import R_HAT_LIMIT, mixing_and_spread, review_mixing, suspects
 from pyrometer.diagnostics.findings import Diagnostics, check
 from pyrometer.errors import InputError
 from pyrometer.inference import budgets
@@ -151,11 +151,12 @@ class Sampler(ABC):
 
     def _mixing(self, draws: Sites, ess: float, last: bool, superchains: int) -> pd.DataFrame:
         """Ranking every scalar takes time, so a look at the likeliest culprits comes first."""
-        if not last and sum(values[0, 0].size for values in draws.values()) > _CHECKED // 2:
-            glance = suspects(draws, _GLANCED, superchains)
-            if not review_mixing(glance, ess, self.r_hat).ok:
+        if sum(values[0, 0].size for values in draws.values()) > _CHECKED // 2:
+            draws = suspects(draws, _CHECKED)
+            glance = mixing_and_spread(dict(list(draws.items())[:_GLANCED]), superchains)
+            if not last and not review_mixing(glance, ess, self.r_hat).ok:
                 return glance
-        return suspects(draws, _CHECKED, superchains)
+        return mixing_and_spread(draws, superchains)
 
     def _extend(self, chains: Chains, records: list[Record], goal: int, context: Context) -> bool:
         """Draw until each chain has `goal` draws. False if Ctrl-C came first."""

@@ -9,10 +9,11 @@ from torch import Tensor
 
 from pyrometer.guides.whitening import Whitening
 from pyrometer.inference.mcmc.kernel import KernelChains, Run
-from pyrometer.inference.mcmc.metric import as_if_gaussian, diagonal, fisher_scale, refitted
+from pyrometer.inference.mcmc.metric import as_if_gaussian, diagonal, economical, fisher_scale, refitted
 
 _FIRST_WINDOWS = (5, 5, 5, 10, 10, 15, 20)  # short, as pooled gradients fit a metric from few draws
 _MOST_ITERATIONS = 1000  # Stan's default warm-up
+_APART = 0.5  # the variance of chains' means over a window, as a share of that within: some five effective draws each
 _ROUNDS = 6  # in which the last step size is found
 
 
@@ -52,10 +53,11 @@ class Warmup:
                 settled = self._adapt(run, number)
                 if settled and iterations is None and number >= (3 if self.informed else 5):
                     break
+            chains.metric = economical(chains.metric, chains.step_work)
             return self.tune_step(last)
 
     def _windows(self) -> Iterator[int]:
-        longer = (int(30 * 1.3**number) for number in count())
+        longer = (int(30 * 1.5**number) for number in count())
         for lengths in (_FIRST_WINDOWS, longer):
             yield from (length * self.chains.iterations_a_step for length in lengths)
 
@@ -81,6 +83,7 @@ class Warmup:
         climbing = bool((level - log_density[:, :half].mean(1))[keeping_up].mean() > noise)
         good = keeping_up if number >= 2 else torch.ones_like(keeping_up)
         positions, gradients = (run.field(name)[good, half * climbing :] for name in ("position", "gradient"))
+        roaming = min(positions.shape[:2]) < 2 or (positions.mean(1).var(0) < _APART * positions.var(1).mean(0)).all()
         change = self._refit(positions, gradients, diagonal_only=number < 2 and not self.informed)
         if number >= 3 and not keeping_up.all():
             leaders = keeping_up.nonzero()[:, 0]
@@ -88,7 +91,7 @@ class Warmup:
             source = torch.where(keeping_up, own, leaders[own % len(leaders)])
             chains.state, chains.step_size = self.target(chains.state.position[source]), chains.step_size[source]
         recentred = number >= 2 and self._recentre(positions.flatten(0, 1), gradients.flatten(0, 1))
-        return bool(keeping_up.all() and not climbing and not recentred and change < 2)
+        return bool(keeping_up.all() and not climbing and not recentred and change < 2 and roaming)
 
     def _refit(self, positions: Tensor, gradients: Tensor, diagonal_only: bool) -> float:
         """Refit the metric to (chain, draw, size) values. Returns how far it moved, as a ratio."""
@@ -97,7 +100,7 @@ class Warmup:
         chains, old = self.chains, self.chains.metric
         gradients = gradients if chains.smooth else as_if_gaussian(positions)
         self.scale = fisher_scale(positions, gradients, self.scale)
-        chains.metric = diagonal(self.scale) if diagonal_only else refitted(old, positions, gradients)
+        chains.metric = diagonal(self.scale) if diagonal_only else refitted(old, positions, gradients, chains.step_work)
         before, after = (metric.transposed(gradients).square().mean() for metric in (old, chains.metric))
         wider = old.inverse(positions).square().mean() / chains.metric.inverse(positions).square().mean()
         chains.step_size = (chains.step_size * (before / after).sqrt().nan_to_num(1).clamp(0.01, 100)).clamp(max=2)

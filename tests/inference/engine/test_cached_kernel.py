@@ -14,7 +14,7 @@ from pyrometer.inference.mcmc import sgld
 from pyrometer.inference.mcmc.kernel import tune
 from pyrometer.inference.mcmc.metric import DENSE_UP_TO
 from pyrometer.inference.mcmc.metropolis import Walk
-from pyrometer.inference.mcmc.trajectory import begin, drift, finish, kick, merge
+from pyrometer.inference.mcmc.trajectory import begin, drift, finish, kick, merge, merge_within
 from pyrometer.inference.target import lbfgs
 from tests import zoo
 
@@ -58,7 +58,7 @@ def test_source_that_cannot_be_read_is_no_edition(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("method", "steps"),
     [
-        (pmr.NUTS, {begin, drift, finish, kick, merge, tune}),
+        (pmr.NUTS, {begin, drift, finish, kick, merge, merge_within, tune}),
         (pmr.Metropolis, {Walk._propose, Walk._decide}),
         (pmr.SGLD, {sgld._advance, lbfgs._advance}),
     ],

@@ -11,8 +11,8 @@ from scipy import stats
 
 import pyrometer as pmr
 from pyrometer.inference.engine import Batched, CachedKernel, Layout, Packed, Routine, routine
-from pyrometer.inference.engine.control import repeated, subroutine, unless
-from pyrometer.inference.engine.threads import share
+from pyrometer.inference.engine.control import repeated, subroutine, unless, until
+from pyrometer.threads import share
 
 
 @pytest.fixture
@@ -38,13 +38,14 @@ def branching(chains):
     def shrunk(depth, s, by):
         def twice(s, by):
             first = shrunk(depth - 1, s, by)
-            return unless("done", first, lambda: shrunk(depth - 1, first, by))
+            return unless(first, "done", first, lambda: shrunk(depth - 1, first, by))
 
         return subroutine(depth, twice if depth else lambda s, by: settle(shrink(s, by)), s, by)
 
     def step(state, given):
         [y] = repeated(given[1], lambda y: (halve(y),), state[1])
-        return shrunk(3, stir(state[0], y), given[0]), y
+        [s] = until("done", lambda s: (shrink(s, given[0]),), stir(state[0], y))
+        return shrunk(3, stir(s, y), given[0]), y
 
     return step, state, given, shrink.lanes
 

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from pyrometer.inference.engine.compiler import jit
 from pyrometer.inference.engine.compiler.ir_module import WORTH_A_THREAD, IRModule
-from pyrometer.inference.engine.threads import share
 from pyrometer.inference.engine.traced import EVERY_CHAIN
+from pyrometer.threads import share
 
 
 class Compiled:

@@ -1,11 +1,15 @@
 """Work shared among as many threads as torch is set to use."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cache
+from typing import TypeVar
 
 import torch
+
+Job = TypeVar("Job")
+Result = TypeVar("Result")
 
 
 @cache
@@ -30,3 +34,10 @@ def share(work: Callable[[int, Iterator[int]], None], jobs: int, threads: int) -
         wait(started)
     for other in started:
         other.result()
+
+
+def mapped(fn: Callable[[Job], Result], jobs: Sequence[Job]) -> list[Result]:
+    """`fn` of each job. It pays where `fn` spends its time in NumPy, which lets go of the GIL."""
+    results: dict[int, Result] = {}
+    share(lambda _, left: results.update((number, fn(jobs[number])) for number in left), len(jobs), len(jobs))
+    return [results[number] for number in range(len(jobs))]
