@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
+from heapq import heappop, heappush
 from math import prod
 from typing import NamedTuple
 
@@ -20,6 +21,14 @@ class PlatedFactor(NamedTuple):
     plates: str
 
 
+class Siblings(NamedTuple):
+    """Factors of one shape, along the first dimension of `table`. Each has its own variables."""
+
+    table: Tensor
+    scopes: list[str]
+    plates: str
+
+
 class PlatedVariable(NamedTuple):
     symbol: str
     size: int
@@ -28,26 +37,38 @@ class PlatedVariable(NamedTuple):
 
 def aligned(table: Tensor, own: str, symbols: str) -> Tensor:
     """`table`, whose dimensions are `own`, with a dimension for each of `symbols`."""
-    order = sorted(range(len(own)), key=lambda dim: symbols.index(own[dim]))
-    return table.permute(order).reshape([table.shape[own.index(each)] if each in own else 1 for each in symbols])
+    if own == symbols:
+        return table
+    order, sizes = sorted(range(len(own)), key=lambda dim: symbols.index(own[dim])), table.shape
+    table = table if order == sorted(order) else table.permute(order)
+    return (
+        table if len(own) == len(symbols) else table.reshape([sizes[own.index(s)] if s in own else 1 for s in symbols])
+    )
 
 
 class Elimination:
     """`total` is log Σ exp of the factors' sum, over every value of every variable in every row."""
 
-    def __init__(self, factors: Sequence[PlatedFactor], variables: Sequence[PlatedVariable]) -> None:
+    def __init__(self, factors: Sequence[Siblings], variables: Sequence[PlatedVariable]) -> None:
         self.homes = {each.symbol: each.plates for each in variables}
         self.steps: list[PlatedFactor] = []  # each variable's table given those eliminated later; it comes first in it
-        pending = [self._collected(each._replace(table=each.table.clamp(min=_NEVER))) for each in factors]
-        for variable in _order(tuple(each.variables for each in factors), tuple(variables)):
-            holding = [each for each in pending if variable in each.variables]
+        order = _order(tuple(scope for each in factors for scope in each.scopes), tuple(variables))
+        turns = {variable: turn for turn, variable in enumerate(order)}
+        buckets: list[list[PlatedFactor]] = [[] for _ in range(len(order) + 1)]  # the last holds what has no variable
+
+        def put(factor: PlatedFactor) -> None:
+            buckets[min(map(turns.__getitem__, factor.variables), default=-1)].append(self._collected(factor))
+
+        for tables, scopes, plates in factors:
+            for table, scope in zip(tables.clamp(min=_NEVER).unbind(), scopes, strict=True):
+                put(PlatedFactor(table, scope, plates))
+        for variable, holding in zip(order, buckets, strict=False):
+            holding.sort(key=lambda each: len(each.variables))  # the small ones are added while they are small
             symbols = "".join(dict.fromkeys(variable + "".join(each.variables for each in holding)))
             plates = holding[0].plates
-            first, *rest = (aligned(each.table, each.variables + each.plates, symbols + plates) for each in holding)
-            self.steps.append(PlatedFactor(sum(rest, first), symbols, plates))
-            summed = self._collected(PlatedFactor(self.steps[-1].table.logsumexp(0), symbols[1:], plates))
-            pending = [*(each for each in pending if variable not in each.variables), summed]
-        total = sum((each.table for each in pending[1:]), pending[0].table)
+            self.steps.append(PlatedFactor(_added(holding, symbols + plates), symbols, plates))
+            put(PlatedFactor(self.steps[-1].table.logsumexp(0), symbols[1:], plates))
+        total = _added(buckets[-1], "")
         self.total = torch.where(total < _NEVER / 2, -torch.inf, total)
 
     def _collected(self, factor: PlatedFactor) -> PlatedFactor:
@@ -72,6 +93,15 @@ class Elimination:
         return drawn
 
 
+def _added(factors: Sequence[PlatedFactor], symbols: str) -> Tensor:
+    total, own = factors[0].table, factors[0].variables + factors[0].plates
+    for table, variables, plates in factors[1:]:
+        other = variables + plates
+        both = own if other == own else "".join(each for each in symbols if each in own + other)
+        total, own = aligned(total, own, both) + aligned(table, other, both), both
+    return aligned(total, own, symbols)
+
+
 def _union(homes: Mapping[str, frozenset[str]], variables: str | set[str]) -> frozenset[str]:
     return frozenset[str]().union(*(homes[each] for each in variables))
 
@@ -89,15 +119,22 @@ def _order(scopes: tuple[str, ...], variables: tuple[PlatedVariable, ...]) -> li
         innermost = _union(homes, linked[variable]) == homes[variable]
         return prod(sizes[each] for each in linked[variable]) if innermost else torch.inf
 
+    places = {variable: place for place, variable in enumerate(sizes)}  # ties go in the model's own order
     order, costs = [], {variable: entries(variable) for variable in linked}
+    queue = sorted((cost, places[variable], variable) for variable, cost in costs.items())
     while costs:
-        order.append(min(costs, key=costs.__getitem__))
-        least, others = costs.pop(order[-1]), linked[order[-1]] - {order[-1]}
+        least, _, variable = heappop(queue)
+        if costs.get(variable) != least:
+            continue
+        del costs[variable]
+        order.append(variable)
+        others = linked[variable] - {variable}
         if least == torch.inf:
             raise ValueError("a site depends on discrete sites in plates of which neither holds the other")
         if least > _MOST_ENTRIES:
             raise ValueError(f"together they take over {_MOST_ENTRIES:,} values")
         for other in others:
-            linked[other] = (linked[other] | others) - {order[-1]}
-        costs |= {other: entries(other) for other in others}
+            linked[other] = (linked[other] | others) - {variable}
+            costs[other] = entries(other)
+            heappush(queue, (costs[other], places[other], other))
     return order

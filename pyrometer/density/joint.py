@@ -11,11 +11,11 @@ from pyro.distributions.util import scale_and_mask
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
-from pyrometer.density.elimination import Elimination, PlatedFactor, PlatedVariable, aligned
+from pyrometer.density.elimination import Elimination, PlatedVariable, Siblings, aligned
+from pyrometer.density.siblings import Site, families, stacked
 from pyrometer.density.supports import inside, own_dtype, unwrapped
 from pyrometer.errors import Unsupported
 
-Site = dict[str, Any]
 _IMPOSSIBLE = -1e3  # stands for log 0 under a relaxed weight, which is never exactly 0
 _ON_FLOATS = (
     torch.distributions.ExponentialFamily,
@@ -29,7 +29,7 @@ _ON_FLOATS = (
 
 def is_deterministic(site: Site) -> bool:
     """Whether `pyro.deterministic` made the site, or a reparameteriser, which leaves the same but for its mark."""
-    silent = isinstance(unwrapped(site["fn"]), dist.Delta) and getattr(site["fn"], "_mask", None) is False
+    silent = getattr(site["fn"], "_mask", None) is False and isinstance(unwrapped(site["fn"]), dist.Delta)
     return bool(site["infer"].get("_deterministic") or (silent and site["is_observed"]))
 
 
@@ -90,18 +90,15 @@ class Joint:
 
     def __init__(self, trace: Any) -> None:
         self.symbols: dict[Any, str] = {}
-        self.discrete: dict[str, Site] = {}
-        self.factors: list[PlatedFactor] = []
+        self.factors: list[Siblings] = []
         terms, priors = [], []
-        for site in sample_sites(trace):
-            if "_enumerate_dim" in site["infer"]:
-                self.discrete[site["name"]] = site
-            factor = self._factor(site, log_prob(site))
-            if factor.variables:
-                self.factors.append(factor)
-            else:
-                terms.append(factor.table.double().sum())
-                priors += [] if is_data(site) else terms[-1:]
+        sites = list(sample_sites(trace))
+        self.discrete = {site["name"]: site for site in sites if "_enumerate_dim" in site["infer"]}
+        for family in families(sites):
+            table = log_prob(family[0] if len(family) == 1 else stacked(family))
+            if not self._add_factors(family, table):
+                terms.append(table.double().sum())
+                priors += [] if is_data(family[0]) else terms[-1:]
         self.rest, self.prior = (sum(each[1:], each[0]) if each else self._zero(terms) for each in (terms, priors))
 
     def _zero(self, terms: list[Tensor]) -> Tensor:
@@ -109,29 +106,30 @@ class Joint:
         return beside[0].new_zeros(()) if beside else torch.zeros((), dtype=torch.float64)
 
     def _symbol(self, key: Any) -> str:
-        return self.symbols.setdefault(key, get_symbol(len(self.symbols)))
+        return self.symbols.get(key) or self.symbols.setdefault(key, get_symbol(len(self.symbols)))
 
-    def _factor(self, site: Site, table: Tensor) -> PlatedFactor:
-        ids = site["infer"].get("_dim_to_id", {})
-        variables = [dim for dim in range(-table.ndim, 0) if dim in ids and table.shape[dim] > 1]
+    def _add_factors(self, family: list[Site], table: Tensor) -> bool:
+        """Keep the family's log densities as factors, if they depend on enumerated sites."""
+        dims = range(-table.ndim + (len(family) > 1), 0)
+        ids = family[0]["infer"].get("_dim_to_id", {})
+        variables = [dim for dim in dims if dim in ids and table.shape[dim] > 1]
         if not variables:
-            return PlatedFactor(table, "", "")
-        frames = _frames(site)
+            return False
+        frames, table = _frames(family[0]), table if len(family) > 1 else table[None]
         kept = variables + [frame.dim for frame in frames]
-        others = [dim for dim in range(-table.ndim, 0) if dim not in kept]
+        others = [dim for dim in dims if dim not in kept]
         table = table.sum(others) if others else table
-        return PlatedFactor(
-            table.expand(*table.shape[: len(variables)], *(frame.size for frame in frames)).double(),
-            "".join(self._symbol(ids[dim]) for dim in variables),
-            self._plates(site),
-        )
+        table = table.expand(*table.shape[: 1 + len(variables)], *(frame.size for frame in frames)).double()
+        scopes = ["".join([self._symbol(site["infer"]["_dim_to_id"][dim]) for dim in variables]) for site in family]
+        self.factors.append(Siblings(table, scopes, self._plates(family[0])))
+        return True
 
     def _eliminated(self) -> tuple[float, Elimination]:
         """The enumerated sites' scale, and their sum without it.
 
         A mini-batch's scale belongs outside the sum: log Σ p(z)ˢ is not s log Σ p(z).
         """
-        given = [torch.as_tensor(site["scale"], dtype=torch.float64) for site in self.discrete.values()]
+        given = [torch.as_tensor(each, dtype=torch.float64) for each in {s["scale"] for s in self.discrete.values()}]
         scales = {float(limit) for each in given for limit in each.aminmax()}
         if len(scales) > 1:
             raise Unsupported(
@@ -139,7 +137,7 @@ class Joint:
             )
         scale = scales.pop()
         variables = [
-            PlatedVariable(self._variable(site), len(_options(site)), frozenset(self._plates(site)))
+            PlatedVariable(self._variable(site), _count(site), frozenset(self._plates(site)))
             for site in self.discrete.values()
         ]
         factors = self.factors if scale == 1 else [each._replace(table=each.table / scale) for each in self.factors]
@@ -181,13 +179,16 @@ class Joint:
             weight = weights[name].reshape(*(frame.size for frame in frames), -1).double()
             operands[variable] = (weight, self._plates(site) + variable)
         total = self.rest
-        for table, variables, plates in self.factors:
-            table, symbols = torch.where(table > -torch.inf, table, _IMPOSSIBLE), variables + plates
-            for variable in variables:
-                weight, own = operands[variable]
-                if not set(own) <= set(symbols):
-                    raise ValueError("a site outside a plate depends on a discrete site inside it")
-                table, symbols = (table * aligned(weight, own, symbols)).sum(0), symbols[1:]
+        for table, scopes, plates in self.factors:
+            table = torch.where(table > -torch.inf, table, _IMPOSSIBLE)
+            for position in range(len(scopes[0])):
+                placed = []
+                for scope in scopes:
+                    (weight, own), symbols = operands[scope[position]], scope[position:] + plates
+                    if not set(own) <= set(symbols):
+                        raise ValueError("a site outside a plate depends on a discrete site inside it")
+                    placed.append(aligned(weight, own, symbols))
+                table = (table * torch.stack(torch.broadcast_tensors(*placed))).sum(1)
             total = total + table.sum()
         return total
 
@@ -195,6 +196,10 @@ class Joint:
 def _frames(site: Site) -> list[Any]:
     frames = [frame for frame in site["cond_indep_stack"] if frame.vectorized and frame.size > 1]
     return sorted(frames, key=lambda frame: frame.dim)
+
+
+def _count(site: Site) -> int:
+    return site["value"].numel() // site["fn"].event_shape.numel()
 
 
 def _options(site: Site) -> Tensor:

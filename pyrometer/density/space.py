@@ -1,6 +1,6 @@
 """A model as a density over one flat unconstrained vector."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from copy import copy
 from dataclasses import replace
@@ -23,6 +23,12 @@ from pyrometer.density.supports import to_support
 from pyrometer.errors import InputError, Unsupported
 
 _WIDENED_UP_TO = 5000  # latents; a larger model is a network, whose time and memory float64 would double
+_SMALL_SITE = 16  # but one whose sites are no larger on average is a long loop
+
+
+def is_widened(sizes: Sequence[int]) -> bool:
+    """Whether a model whose latent sites have these sizes runs in float64."""
+    return sum(sizes) <= max(_WIDENED_UP_TO, _SMALL_SITE * len(sizes))
 
 
 def placing(device: torch.device) -> AbstractContextManager[Any]:
@@ -136,7 +142,7 @@ class Space(Coordinates):
         missing = {name: latent for name, latent in self.latents.items() if name not in substitute.values}
         if substitute.centring is None and all(latent.transform is not None for latent in missing.values()):
             for name, latent in missing.items():
-                substitute.map(name, latent.transform, self.part(substitute.flat, name))
+                substitute.map(name, latent.transform, substitute.part(name))
         else:
             with poutine.block(), rows(), self.enumeration(), substitute, _Until(missing):
                 self.call()
@@ -256,7 +262,7 @@ class WideSpace(Space):
         self.widening = "mixed"
         with suppress(Exception):  # a fault of the model's own is about to raise again
             found = prototype(self.call, torch.float64, self.device)
-            if sum(latent.shape.numel() for latent in found.latents.values()) <= _WIDENED_UP_TO:
+            if is_widened([latent.shape.numel() for latent in found.latents.values()]):
                 return found
         self.widening = "none"
         return super()._prototype(double)

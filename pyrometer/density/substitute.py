@@ -9,9 +9,9 @@ from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
-from pyrometer.density.coordinates import Coordinates
+from pyrometer.density.coordinates import Coordinates, joined
 from pyrometer.density.joint import Site
-from pyrometer.density.supports import location_and_scale, to_support, unwrapped
+from pyrometer.density.supports import is_identity, location_and_scale, to_support, unwrapped
 from pyrometer.errors import Unsupported
 
 
@@ -42,17 +42,35 @@ class Substitute(Messenger):
         self.log_jacobian = flat.new_zeros((), dtype=torch.float64)
         self.locs: list[Tensor] = []
         self.log_scales: list[Tensor] = []
+        self.part = space.parts(flat)
+        if centring is not None:
+            self._weight, self._rest = space.parts(centring), space.parts(1 - centring)
+        self._frames: list[tuple[Tensor, Tensor, Tensor]] = []  # each recentred site's loc, log scale and 1 - c
+        self._logs: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}  # holding a scale keeps its id its own
+
+    def __exit__(self, *error: Any) -> None:
+        """The recentred sites' Jacobian is summed for all at once."""
+        super().__exit__(*error)
+        if self._frames:
+            loc, log_scale, rest = map(joined, zip(*self._frames, strict=True))
+            self.locs.append(loc)
+            self.log_scales.append(log_scale)
+            self.log_jacobian = self.log_jacobian + (rest * log_scale).double().sum()
+            self._frames = []
 
     def map(self, name: str, transform: Any, free: Tensor) -> None:
+        if is_identity(transform):
+            self.values[name] = free
+            return
         self.values[name] = value = transform(free)
         self.log_jacobian = self.log_jacobian + transform.log_abs_det_jacobian(free, value).double().sum()
 
     def _pyro_sample(self, site: Site) -> None:
         name = site["name"]
         if name in self.space.latents and name not in self.values:
-            latent, free = self.space.latents[name], self.space.part(self.flat, name)
+            latent, free = self.space.latents[name], self.part(name)
             if self.centring is not None and latent.hierarchical:
-                free = self._recentred(unwrapped(site["fn"]), free, self.space.part(self.centring, name))
+                free = self._recentred(unwrapped(site["fn"]), free, self._weight(name), self._rest(name))
             self.map(name, latent.transform or to_support(site["fn"]), free)
         if name in self.values:
             site["value"] = self.values[name]
@@ -65,17 +83,22 @@ class Substitute(Messenger):
         if site["value"] is None and not known and not site_is_subsample(site):
             raise comes_and_goes(name)
 
-    def _recentred(self, fn: Any, free: Tensor, weight: Tensor) -> Tensor:
+    def _recentred(self, fn: Any, free: Tensor, weight: Tensor, rest: Tensor) -> Tensor:
         joint = isinstance(fn, torch.distributions.MultivariateNormal)
         loc, scale = cast(tuple[Tensor, Tensor], location_and_scale(fn))
-        loc, log_scale = loc.to(free.dtype).expand(free.shape), scale.to(free.dtype).log().expand(free.shape)
-        self.locs.append(loc.flatten())
-        self.log_scales.append(log_scale.flatten())
-        self.log_jacobian = self.log_jacobian + ((1 - weight) * log_scale).double().sum()
-        deviation = ((1 - weight) * log_scale).exp() * (free - weight * loc)
+        shape, dtype, key = free.shape, free.dtype, (id(scale), scale._version)
+        if key not in self._logs:  # a loop's steps often share a scale
+            self._logs[key] = scale, scale.to(dtype).log()
+        loc, log_scale = _shaped(loc, shape, dtype), _shaped(self._logs[key][1], shape, dtype)
+        self._frames.append((loc, log_scale, rest))
+        deviation = (rest * log_scale).exp() * (free - weight * loc)
         if joint:  # earlier elements lend their correlation, as far as this one is non-centred
-            deviation = deviation + (1 - weight) * (fn.scale_tril.tril(-1) * (deviation / scale)[..., None, :]).sum(-1)
+            deviation = deviation + rest * (fn.scale_tril.tril(-1) * (deviation / scale)[..., None, :]).sum(-1)
         return loc + deviation
+
+
+def _shaped(value: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+    return value if value.shape == shape and value.dtype == dtype else value.to(dtype).expand(shape)
 
 
 def _subsampled(value: Tensor, frame: Any, event_dim: int) -> Tensor:

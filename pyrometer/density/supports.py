@@ -11,12 +11,13 @@ from torch import Tensor
 from torch.distributions import ComposeTransform, Distribution, Transform, biject_to, constraints
 
 _ON_A_CIRCLE = (torch.distributions.VonMises, dist.SineBivariateVonMises, dist.SineSkewed)
+_WRAPPERS = (torch.distributions.Independent, dist.MaskedDistribution)
 LOCATION_SCALE = (dist.Normal, dist.StudentT, dist.Laplace, dist.Cauchy, dist.Logistic, dist.LogNormal)
 
 
 def unwrapped(fn: Any) -> Any:
     """The distribution under `to_event` and `mask`."""
-    while isinstance(fn, torch.distributions.Independent | dist.MaskedDistribution):
+    while isinstance(fn, _WRAPPERS):
         fn = fn.base_dist
     return fn
 
@@ -93,6 +94,12 @@ def to_support(fn: Any) -> Transform:
         transform = biject_to(support)
     spare = len(fn.event_shape) - transform.codomain.event_dim
     return torch.distributions.IndependentTransform(transform, spare) if spare > 0 else transform
+
+
+def is_identity(transform: Transform) -> bool:
+    while type(transform) is torch.distributions.IndependentTransform:
+        transform = transform.base_transform
+    return type(transform) is ComposeTransform and not transform.parts
 
 
 def interval_of(fn: Any) -> Any:

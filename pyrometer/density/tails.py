@@ -4,7 +4,7 @@
 numbers, which is all that torch's cdfs and their users do with it. A split is computed only if something reads it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from math import sqrt
 from typing import Any
 
@@ -71,7 +71,7 @@ class Tails:
 
     names = frozenset(
         {*SOURCES, *_VIEWS, "broadcast_tensors", "neg", "mul", "rmul", "div", "truediv", "clamp", "log1p", "logit"}
-        | {"add", "radd", "sub", "rsub", "rdiv", "rtruediv", "reciprocal", "where", "softmax"}
+        | {"add", "radd", "sub", "rsub", "rdiv", "rtruediv", "reciprocal", "where", "softmax", "stack"}
     )
 
     def __init__(self, nudge: float = 0.0) -> None:
@@ -100,6 +100,8 @@ class Tails:
             return result
         if name == "where":
             return self._chosen(result, *args) if len(args) == 3 else result
+        if name == "stack":
+            return self._stacked(result, *args)
         if name in SOURCES:
             return self._source(name, args, result)
         if name == "broadcast_tensors":
@@ -175,6 +177,17 @@ class Tails:
             return torch.where(test, yes[0], no[0]).to(result.dtype), torch.where(test, yes[1], no[1])
 
         return self.keep(result, parts) if any(splits) else result
+
+    def _stacked(self, result: Tensor, tensors: Sequence[Tensor], *dim: int) -> Tensor:
+        splits = [split for each in tensors if (split := self.of(each))]
+        if len(splits) < len(tensors):
+            return result
+
+        def parts() -> Parts:
+            wholes, rests = zip(*(split.parts() for split in splits), strict=True)
+            return torch.stack(wholes, *dim), torch.stack(rests, *dim)
+
+        return self.keep(result, parts, any(split.weak for split in splits))
 
     def _logarithm(self, name: str, split: Split, result: Tensor) -> Tensor:
         if split.weak:

@@ -76,7 +76,7 @@ class Amortized(Guide):
         self.centre, self.unit = nn.Buffer(features.mean(0)), nn.Buffer(torch.where(spread > 0, spread, 1))
         self.features = (features - self.centre) / self.unit
         self.shared = [name for name in space.latents if name not in self.local]
-        kept = space.flat(lambda latent: torch.tensor(self.plate not in latent.frames)).bool()
+        kept = space.where(lambda latent: self.plate not in latent.frames)
         sd = mode.conditional_sd()
         factor = torch.linalg.qr(mode.factor[kept].T).R.T if mode.whitening.dense and kept.any() else sd[kept]
         self.gaussian = Gaussian(Mode(mode.loc[kept], factor, mode.shrink), correlated=0 < int(kept.sum()) <= 100)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from math import prod
 from typing import Any, NamedTuple
 
@@ -20,6 +21,10 @@ class Buffer:
     dtype: torch.dtype = torch.float64
     varying: bool = True
     data: torch.Tensor | None = None
+
+    @property
+    def whole(self) -> "View":
+        return View(self, (self.size,), (1,))
 
 
 class Lookup(NamedTuple):
@@ -50,6 +55,11 @@ class View(NamedTuple):
     @property
     def numel(self) -> int:
         return prod(self.shape)
+
+    @property
+    def extent(self) -> int:
+        """How much of its buffer it spans."""
+        return 1 + sum((n - 1) * step for n, step in zip(self.shape, self.strides, strict=True))
 
     def buffers(self) -> Iterator[Buffer]:
         yield self.buffer
@@ -100,11 +110,13 @@ class View(NamedTuple):
 
 
 WRITE = "write"  # args (target, value): a copy of the target's buffer, with the value written over the target
+ACCUMULATE = "accumulate"  # the same, with the value added to the target
+REPEAT = "steps"  # a loop: see `compiler.loops`
 
 
 @dataclass(eq=False)
 class Call:
-    """One ATen operation, or `WRITE`. `args` holds every argument in schema order, tensors as views."""
+    """One ATen operation, or one of the three above. `args` holds every argument in schema order, tensors as views."""
 
     op: Any
     args: list[Any]
@@ -113,13 +125,21 @@ class Call:
 
     @property
     def name(self) -> str:
-        return WRITE if self.op == WRITE else self.op.overloadpacket.__name__
+        return self.op if type(self.op) is str else self.op.overloadpacket.__name__
 
-    def views(self) -> Iterator[View]:
+    def views(self) -> list[View]:
+        found = []
         for arg in self.args:
-            for item in arg if isinstance(arg, list) else [arg]:
-                if isinstance(item, View):
-                    yield item
+            if type(arg) is View:
+                found.append(arg)
+            elif type(arg) is list:
+                found += [item for item in arg if type(item) is View]
+        return found
+
+    def given(self, values: Sequence[Any]) -> list[Any]:
+        """The arguments, with these in place of the views."""
+        supply = iter(values)
+        return self.mapped(lambda _: next(supply))
 
     def mapped(self, convert: Any) -> list[Any]:
         """The arguments, with `convert` applied to each view."""
@@ -140,11 +160,16 @@ class Graph:
     guarded: bool = False  # the output is all NaN where one of torch's checks would have failed
     catches: bool = False  # the function might have handled an operation's exception
 
+    @cached_property
+    def constants(self) -> list[Buffer]:
+        """Those that the calls read, in order."""
+        return list({view[0]: None for call in self.calls for view in call.views() if view[0].data is not None})
+
     def pruned(self) -> "Graph":
         """Without the calls that the output does not need."""
         needed, calls = {self.output.buffer}, []
         for call in reversed(self.calls):
-            if any(output.buffer in needed for output in call.outputs):
+            if call.outputs[0].buffer in needed or any(output.buffer in needed for output in call.outputs[1:]):
                 calls.append(call)
-                needed.update(view.buffer for view in call.views())
+                needed.update([view.buffer for view in call.views()])
         return replace(self, calls=calls[::-1])

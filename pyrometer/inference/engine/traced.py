@@ -53,8 +53,7 @@ def _has_batching_rule(op: Any) -> bool:
 
 
 def _invoke(call: Call, double: bool, *values: Tensor) -> tuple[Tensor, ...]:
-    supply = iter(values)
-    args = call.mapped(lambda _: next(supply))
+    args = call.given(values)
     if double:
         args = [_doubled(arg) for arg in args]
     if call.name == "log_sigmoid_backward":  # its kernel warns when broadcast, and its third argument differs by device

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from pyrometer.density.arithmetic import Arithmetic, Noted
 from pyrometer.density.joint import Site, is_deterministic, is_reparameterised
 from pyrometer.density.plates import handed, rows
+from pyrometer.density.space import is_widened
 from pyrometer.density.supports import own_dtype, unwrapped
 from pyrometer.errors import InputError
 from pyrometer.inference.engine import Batched, Layout
@@ -24,7 +25,6 @@ from pyrometer.inference.problem import Problem
 from pyrometer.inference.target.density import in_blocks
 
 Choice = Callable[[Site], Tensor | None]  # a random site's value; None leaves the site as it is
-_WIDENED_UP_TO = 5000  # latents, as in `WideSpace`
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Forward:
         cls, problem: Problem, params: Sites, context: Context, values: Mapping[str, Tensor], choice: Choice
     ) -> tuple["Forward", dict[str, Site]]:
         """The first way in which the model runs under `choice`, and its sites then."""
-        small = sum(each.numel() for each in values.values()) <= _WIDENED_UP_TO
+        small = is_widened([each.numel() for each in values.values()])
         ways = [(False, problem.is_double), (False, not problem.is_double)]
         ways.insert(0 if small and not problem.scenario else 2, (True, True))
         failures = []

@@ -9,6 +9,7 @@ import torch
 from pyrometer.inference.engine.compiler import Compiled, listed
 from pyrometer.inference.engine.compiler.pointwise import POINTWISE
 from pyrometer.inference.engine.compiler.rules import RULES
+from pyrometer.inference.engine.graph import ACCUMULATE, REPEAT
 from pyrometer.inference.engine.tracer import trace
 from tests.inference.engine.programs import (
     EDGES,
@@ -94,4 +95,5 @@ def test_the_operations_use_every_rule():
     for operation in OPERATIONS.values():
         graph = traced(with_gradient(operation))
         used |= {call.name.replace("bitwise", "logical") for call in graph.calls}
+    used |= {ACCUMULATE, REPEAT}  # which only rolling makes: see test_loops
     assert used >= {*RULES, *POINTWISE}, {*RULES, *POINTWISE} - used

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import cache, wraps
 
@@ -72,6 +72,11 @@ class Code:
         variable.set(initial)
         return variable
 
+    def local(self, size: int) -> str:
+        """A pointer to room for so many vectors. LLVM keeps them in registers, if every index is fixed."""
+        self.head.append(f"%a{len(self.head)} = alloca [{size} x {self.module.reals}]")
+        return f"%a{len(self.head) - 1}"
+
     @contextmanager
     def loop(self, stop: Index | int, start: Index | int = 0) -> Iterator[Index]:
         tag = f"loop{len(self.lines)}"
@@ -87,10 +92,18 @@ class Code:
     @contextmanager
     def if_any(self, rare: Lanes) -> Iterator[None]:
         """A branch that all lanes take if one needs it."""
-        tag, bits = f"rare{len(self.lines)}", f"i{self.module.lanes}"
+        bits = f"i{self.module.lanes}"
         needed = self.pure(f"icmp ne {bits} {self.pure(f'bitcast {self.module.flags} {rare.flag} to {bits}')}, 0")
-        unlikely = '!prof !{!"branch_weights", i32 1, i32 1000}'
-        self.lines += [f"br i1 {needed}, label %{tag}, label %{tag}.out, {unlikely}", f"{tag}:"]
+        with self._if(needed, ', !prof !{!"branch_weights", i32 1, i32 1000}'):
+            yield
+
+    def if_equal(self, index: Index, number: int) -> AbstractContextManager[None]:
+        return self._if(self.pure(f"icmp eq i64 {index}, {number}"))
+
+    @contextmanager
+    def _if(self, test: str, weights: str = "") -> Iterator[None]:
+        tag = f"if{len(self.lines)}"
+        self.lines += [f"br i1 {test}, label %{tag}, label %{tag}.out{weights}", f"{tag}:"]
         with self._block():
             yield
         self.lines += [f"br label %{tag}.out", f"{tag}.out:"]

@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from itertools import product
 from typing import Any, NamedTuple
 
 import torch
@@ -111,13 +112,25 @@ def emit_loop(memory: Memory, shape: tuple[int, ...], statements: Sequence[State
         }
         with memory.loops(shape[-1:]) as inner:
             for each in statements:
-                value = code.lift(each.fn(*(_operand(memory, read, outer + inner) for read in each.reads)))
+                value = _value(memory, each, outer + inner)
                 if each in totals:
                     totals[each].set(COMBINE[each.combine](totals[each].get(), value))
                 else:
                     _write(memory, each, value, outer + inner)
         for each, total in totals.items():
             _write(memory, each, total.get(), [*outer, 0])
+
+
+def emit_unrolled(memory: Memory, shape: tuple[int, ...], statements: Sequence[Statement]) -> None:
+    """The same, with every iteration written out."""
+    for index in product(*map(range, shape)):
+        memory.held = {}
+        for each in statements:
+            _write(memory, each, _value(memory, each, index), index)
+
+
+def _value(memory: Memory, statement: Statement, index: Sequence[Position]) -> Lanes:
+    return memory.code.lift(statement.fn(*(_operand(memory, read, index) for read in statement.reads)))
 
 
 def _operand(memory: Memory, read: Any, index: Sequence[Position]) -> Any:

@@ -17,7 +17,8 @@ from pyrometer.inference.engine.compiler.pointwise import POINTWISE
 from pyrometer.inference.engine.graph import Buffer, Call, Graph, View
 
 aten = torch.ops.aten
-_FEWEST_ROWS = 400
+PRODUCTS = ("mv", "mm", "dot", "addmv", "addmm")
+FEWEST_ROWS = 400
 _ROW_WORK = 10  # what a row costs besides its columns
 _REPAID_BY = 1000  # gradients
 _CHUNK = 4_000_000  # numbers factorised at once
@@ -57,7 +58,7 @@ class _Columns(NamedTuple):
 def folded(graph: Graph) -> Graph:
     """`graph`, with each set of rows folded that allows it and would gain by it."""
     lengths = {view.numel for call in graph.calls for view in call.outputs if view.numel in view.shape}
-    for rows in sorted(n for n in lengths if n >= _FEWEST_ROWS):
+    for rows in sorted(n for n in lengths if n >= FEWEST_ROWS):
         with suppress(_Unfoldable):
             first = _Folding(rows, {})
             first.rewrite(graph)
@@ -114,7 +115,7 @@ class _Folding:
         name, args, out = call.name, call.args, call.outputs[0]
         if len(call.outputs) > 1 or not out.buffer.dtype.is_floating_point:
             raise _Unfoldable
-        if name in ("mv", "mm", "dot", "addmv", "addmm"):
+        if name in PRODUCTS:
             return self._product(call)
         if name == "sum" and out.numel == 1 and self._is_long(args[0]):
             value, degree = self._operand(args[0])

@@ -1,6 +1,6 @@
 """A graph as LLVM text, with all else that running it takes."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from itertools import groupby
 from math import prod
@@ -13,6 +13,8 @@ from pyrometer.inference.engine.compiler import jit
 from pyrometer.inference.engine.compiler.code import Code, Module
 from pyrometer.inference.engine.compiler.emit import Home, Memory, emit_loop
 from pyrometer.inference.engine.compiler.folding import folded
+from pyrometer.inference.engine.compiler.loops.repeat import Unrollable
+from pyrometer.inference.engine.compiler.loops.rolling import rolled
 from pyrometer.inference.engine.compiler.lowering import Kernel, Statement
 from pyrometer.inference.engine.compiler.rules import lower
 from pyrometer.inference.engine.compiler.schedule import Loop, allocate, fuse, uniform
@@ -56,14 +58,14 @@ class IRModule(NamedTuple):
 
 def listed(graph: Graph, chains: int) -> IRModule:
     output = View.dense(Buffer(graph.output.numel), [graph.output.numel])
-    loops = fuse(lower(folded(graph), output).steps, output.buffer)
-    work = sum(_work(step) for loop in loops for step in loop.steps)
+    loops = fuse(_lowered(graph, output), {output.buffer})
+    work = sum(step.work for loop in loops for step in loop.steps)
     lanes = min(_LANES, 1 << (chains - 1).bit_length())
     # Where a register holds all eight chains, four take 0.8 of their time, which does not pay for a second thread.
     if work >= WORTH_A_THREAD and chains == _LANES and torch.get_num_threads() > 1 and not jit.holds_eight():
         lanes //= 2
     offsets, arena_size = allocate(loops, {output.buffer})
-    constants, homes = _constants(loops)
+    homes = _constants(loops)
     alike = uniform(loops, graph.inputs)
     for buffer, offset in offsets.items():
         homes[buffer] = Home("%arena", offset * lanes, 0) if buffer in alike else Home("%arena", offset, lanes)
@@ -81,7 +83,18 @@ def listed(graph: Graph, chains: int) -> IRModule:
         module.parts[name] = _stage(module, name, parameters, list(stretch), homes)
         stages.append(name)
     inputs = [(buffer.size, buffer.varying) for buffer in graph.inputs]
+    parts = [buffer.data.view(torch.float64) for buffer in homes if buffer.data is not None]
+    constants = torch.cat([torch.zeros(1, dtype=torch.float64), *parts])  # only now, as a loop's table holds addresses
     return IRModule(str(module), stages, constants, inputs, output.numel, arena_size, lanes, work)
+
+
+def _lowered(graph: Graph, output: View) -> list[Statement | Kernel]:
+    barred: set[Hashable] = set()
+    while True:
+        try:
+            return lower(folded(rolled(graph, barred)), output).steps
+        except Unrollable as unfit:
+            barred |= unfit.operations
 
 
 def _run_in_torch(kernel: Any, offsets: Mapping[Buffer, int], arena: Tensor, faulted: set[int]) -> None:
@@ -100,20 +113,15 @@ def _run_in_torch(kernel: Any, offsets: Mapping[Buffer, int], arena: Tensor, fau
         in_arena(view).copy_(value)
 
 
-def _work(step: Statement | Kernel) -> int:
-    return step.work if isinstance(step, Kernel) else step.write.numel
-
-
-def _constants(loops: Sequence[Loop]) -> tuple[Tensor, dict[Buffer, Home]]:
-    """All constants in one array, integers as their bits, and where each begins."""
+def _constants(loops: Sequence[Loop]) -> dict[Buffer, Home]:
+    """Where each constant begins in one array of them all, which holds integers as their bits."""
     homes: dict[Buffer, Home] = {}
-    parts, size = [torch.zeros(1, dtype=torch.float64)], 1
+    size = 1
     for view in (view for loop in loops for step in loop.steps for view in step.views()):
         if view.buffer.data is not None and view.buffer not in homes:
             homes[view.buffer] = Home("%constants", size, 0)
-            parts.append(view.buffer.data.view(torch.float64))
             size += view.buffer.size
-    return torch.cat(parts), homes
+    return homes
 
 
 def _stage(module: Module, name: str, parameters: str, loops: list[Loop], homes: dict[Buffer, Home]) -> str:

@@ -49,6 +49,10 @@ class Statement:
     def writes(self) -> list[View]:
         return [self.write]
 
+    @property
+    def work(self) -> int:
+        return self.write.numel
+
 
 @dataclass(eq=False)
 class Kernel:
@@ -59,6 +63,7 @@ class Kernel:
     work: int
     emit: Callable[..., None] | None = None
     call: Call | None = None
+    every_lane: bool = False  # whether its buffers must hold each lane, even where all are alike
 
     def views(self) -> Iterator[View]:
         return iter(self.reads)
@@ -90,6 +95,7 @@ class Lowering:
     """Collects the steps of a program, and knows what each of the graph's buffers has become."""
 
     def __init__(self, inputs: Sequence[Buffer]) -> None:
+        self.inputs = set(inputs)
         self.steps: list[Statement | Kernel] = []
         self.bound: dict[Buffer, tuple[View, View | Assembly]] = {}
         self.memo: dict[Any, Any] = {}
@@ -98,8 +104,7 @@ class Lowering:
         self.compared: set[Buffer] = set()  # values whose last bit may decide a comparison or a rounding
         self.overflows: list[View] = []  # scalars, each true where an integer has outgrown its lane
         for buffer in inputs:
-            whole = View.dense(buffer, [buffer.size])
-            self.bound[buffer] = (whole, whole)
+            self.bound[buffer] = (buffer.whole, buffer.whole)
 
     def fresh(self, shape: Sequence[int], *sources: Any) -> View:
         varying = any(b.varying for each in sources if isinstance(each, View) for b in each.buffers())

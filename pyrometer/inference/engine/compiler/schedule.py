@@ -20,9 +20,9 @@ class Loop:
     steps: list[Step] = field(default_factory=list)
 
 
-def fuse(steps: Sequence[Step], output: Buffer) -> list[Loop]:
+def fuse(steps: Sequence[Step], outputs: set[Buffer]) -> list[Loop]:
     """Put each needed statement in the earliest loop of its shape that has what it reads."""
-    steps = _needed(steps, output)
+    steps = _needed(steps, outputs)
     loops: list[Loop] = []
     place: dict[Step, int] = {}
     writers: dict[Buffer, list[Step]] = defaultdict(list)
@@ -59,8 +59,8 @@ def fuse(steps: Sequence[Step], output: Buffer) -> list[Loop]:
     return [loop for loop in loops if loop.steps]
 
 
-def _needed(steps: Sequence[Step], output: Buffer) -> list[Step]:
-    wanted, kept = {output}, []
+def _needed(steps: Sequence[Step], outputs: set[Buffer]) -> list[Step]:
+    wanted, kept = set(outputs), []
     for step in reversed(steps):
         if any(view.buffer in wanted for view in step.writes):
             kept.append(step)
@@ -103,7 +103,7 @@ def uniform(loops: Sequence[Loop], inputs: Sequence[Buffer]) -> set[Buffer]:
         known = len(varying)
         for step in steps:
             reads = {buffer for view in step.views() for buffer in view.buffers()}
-            if getattr(step, "call", None):  # torch takes every lane
+            if isinstance(step, Kernel) and step.every_lane:
                 varying |= {*reads, *(view.buffer for view in step.writes)}
             elif reads & varying:
                 varying |= {view.buffer for view in step.writes}

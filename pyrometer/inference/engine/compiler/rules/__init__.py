@@ -1,5 +1,6 @@
 """What each ATen operation means, as statements."""
 
+from collections.abc import Sequence
 from math import nan
 from typing import Any
 
@@ -10,12 +11,13 @@ from pyrometer.inference.engine.compiler.pointwise import POINTWISE
 from pyrometer.inference.engine.compiler.rules import algebra, moves, reductions  # noqa: F401 (they fill the table)
 from pyrometer.inference.engine.compiler.rules.elementwise import truth
 from pyrometer.inference.engine.compiler.rules.table import RULES
-from pyrometer.inference.engine.graph import Buffer, Call, Graph, View
+from pyrometer.inference.engine.graph import REPEAT, Buffer, Call, Graph, View
 
 _LITERALS = (0.0, 1.0, -1.0, 2.0)  # constants that simplify arithmetic; all others stay out of the code
 _STEPS = {"eq", "ne", "lt", "le", "gt", "ge", "floor", "ceil", "trunc", "floor_divide", "remainder", "fmod"}
 _GROWING = {"add", "sub", "rsub", "mul", "div", "floor_divide", "neg", "abs", "pow", "addcmul", "sum", "prod"}
 _GROWING |= {"cumsum", "cumprod", "mm", "bmm", "mv", "dot", "addmm", "addmv", "baddbmm"}
+WRAPPING = (torch.uint8, torch.int8, torch.int16)  # they wrap around, and lanes do not
 _INTEGERS = (torch.int32, torch.int64)
 
 
@@ -26,17 +28,7 @@ def lower(graph: Graph, output: View) -> Lowering:
     low.unchecked = read & {call.outputs[0].buffer for call in graph.calls if not call.checked}
     low.compared = _compared(graph)
     for call in graph.calls:
-        _refuse_large_integers(call)
-        results = _apply(low, call)
-        dtype = call.outputs[0].buffer.dtype
-        if results is None:
-            results = _leave_to_torch(low, call)
-            if dtype == torch.int64:
-                results = [low.exact(results[0], dtype), *results[1:]]
-        elif dtype in _INTEGERS and call.name in _GROWING and isinstance(results, View):
-            results = low.exact(results, dtype)
-        for layout, result in zip(call.outputs, results if isinstance(results, list) else [results], strict=False):
-            low.bound[layout.buffer] = (layout, result.expand(layout.shape) if isinstance(result, View) else result)
+        lower_call(low, call)
     if not low.overflows:
         low.build(low.starting_from(output, graph.output), output.buffer)
         return low
@@ -47,29 +39,43 @@ def lower(graph: Graph, output: View) -> Lowering:
     return low
 
 
+def lower_call(low: Lowering, call: Call) -> None:
+    dtype = call.outputs[0].buffer.dtype
+    if not dtype.is_floating_point:
+        held = [view.of(view.buffer.data) for view in call.views() if view.buffer.data is not None]
+        refuse_large_integers([*held, *(call.args if call.name in POINTWISE else ())])
+    results = _apply(low, call)
+    if results is None:
+        results = _leave_to_torch(low, call)
+        if dtype == torch.int64:
+            results = [low.exact(results[0], dtype), *results[1:]]
+    elif dtype in _INTEGERS and call.name in _GROWING and isinstance(results, View):
+        results = low.exact(results, dtype)
+    for layout, result in zip(call.outputs, results if isinstance(results, list) else [results], strict=False):
+        low.bound[layout.buffer] = (layout, result.expand(layout.shape) if isinstance(result, View) else result)
+
+
 def _compared(graph: Graph) -> set[Buffer]:
     """The buffers that lead to a step function, by elementwise operations alone."""
     found: set[Buffer] = set()
     for call in reversed(graph.calls):
         out = call.outputs[0].buffer
-        steps = call.name in _STEPS or (call.name == "_to_copy" and out.dtype in _INTEGERS)
+        steps = call.name in _STEPS or call.name == REPEAT or (call.name == "_to_copy" and out.dtype in _INTEGERS)
         if steps or (out in found and (call.name in POINTWISE or call.name in ("clone", "_to_copy"))):
             found.update(view.buffer for view in call.views())
     return found
 
 
-def _refuse_large_integers(call: Call) -> None:
-    if call.outputs[0].buffer.dtype.is_floating_point:
-        return
-    held = [view.of(view.buffer.data) for view in call.views() if view.buffer.data is not None]
-    large = [each for each in held if each.dtype == torch.int64 and ((each > 2**53) | (each < -(2**53))).any()]
-    if large or (call.name in POINTWISE and any(type(arg) is int and abs(arg) > 2**53 for arg in call.args)):
+def refuse_large_integers(values: Sequence[Any]) -> None:
+    held = [each for each in values if isinstance(each, torch.Tensor) and each.dtype == torch.int64]
+    large = any(((each > 2**53) | (each < -(2**53))).any() for each in held)
+    if large or any(type(each) is int and abs(each) > 2**53 for each in values):
         raise RuntimeError("it holds integers that are too large for float64")
 
 
 def _apply(low: Lowering, call: Call) -> Any:
     out = call.outputs[0]
-    if out.buffer.dtype in (torch.uint8, torch.int8, torch.int16):  # they wrap around, and lanes do not
+    if out.buffer.dtype in WRAPPING:
         return None
     if out.buffer.dtype in _INTEGERS and _casts_or_inverts(call):
         return None
@@ -104,5 +110,5 @@ def _leave_to_torch(low: Lowering, call: Call) -> list[View]:
     tracked = [view for view in call.views() if view.buffer.data is None]
     reads = [low.map(same, low.resolve(view)) for view in tracked]
     writes = [low.fresh(output.shape, *reads) for output in call.outputs]
-    low.steps.append(Kernel(writes, reads, sum(view.numel for view in reads + writes) * 10, call=call))
+    low.steps.append(Kernel(writes, reads, sum(view.numel for view in reads + writes) * 10, call=call, every_lane=True))
     return writes

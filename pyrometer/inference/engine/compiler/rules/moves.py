@@ -1,6 +1,8 @@
 """Operations that move elements: joining, padding, writing, gathering and scattering."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,40 +12,77 @@ from pyrometer.inference.engine.compiler.lowering import Assembly, Lowering, Pie
 from pyrometer.inference.engine.compiler.pointwise import POINTWISE
 from pyrometer.inference.engine.compiler.rules.elementwise import convert
 from pyrometer.inference.engine.compiler.rules.table import Rule, rule
-from pyrometer.inference.engine.graph import WRITE, Lookup, View
+from pyrometer.inference.engine.graph import ACCUMULATE, WRITE, Lookup, View
+
+# Operations that put their first argument among zeros: the view that finds it there, and how many arguments that skips.
+PLACINGS: dict[str, tuple[Callable[..., torch.Tensor], int]] = {
+    "select_backward": (torch.select, 1),
+    "slice_backward": (torch.ops.aten.slice, 1),
+    "diagonal_backward": (torch.diagonal, 1),
+    "diag_embed": (torch.diagonal, 0),
+}
+_MANY = 8
 
 
-def _part(out: View, select: Callable[[torch.Tensor], torch.Tensor]) -> View:
-    """The part of `out` that `select` would take from a tensor."""
-    part = select(torch.empty_strided(out.shape, out.strides, dtype=torch.bool))
+def placed(name: str, out: View, args: Sequence[Any]) -> View:
+    """Where in `out` one of `PLACINGS`, given these further arguments, puts its first."""
+    view_op, skip = PLACINGS[name]
+    part = view_op(torch.empty_strided(out.shape, out.strides, dtype=torch.bool), *args[skip:])
     return View(out.buffer, tuple(part.shape), part.stride(), int(part.storage_offset()))
 
 
-def _into_zeros(view_op: Any, skip: int = 1) -> Rule:
-    def apply(low: Lowering, out: View, x: View, *args: Any) -> Assembly:
-        return Assembly([Piece(_part(out, lambda whole: view_op(whole, *args[skip:])), x, "add")], from_zero=True)
-
-    return apply
+def _into_zeros(name: str, low: Lowering, out: View, x: View, *args: Any) -> Assembly:
+    return Assembly([Piece(placed(name, out, args), x, "add")], from_zero=True)
 
 
-rule("select_backward")(_into_zeros(torch.select))
-rule("slice_backward")(_into_zeros(torch.ops.aten.slice))
-rule("diagonal_backward")(_into_zeros(torch.diagonal))
-rule("diag_embed")(_into_zeros(torch.diagonal, skip=0))
+for _name in PLACINGS:
+    rule(_name)(partial(_into_zeros, _name))
 
 
-@rule("cat")
-def _cat(low: Lowering, out: View, parts: list[View], dim: int) -> Assembly:
-    pieces, start = [], 0
-    for part in (part for part in parts if part.numel):
-        pieces.append(Piece(out.narrow(dim, start, part.shape[dim]), part, "place"))
-        start += part.shape[dim]
+def _join(stacked: bool, low: Lowering, out: View, parts: list[View], dim: int) -> Assembly | View:
+    """Many parts from one buffer, as a loop's results are, move in one statement."""
+    groups: dict[Any, list[tuple[int, View]]] = defaultdict(list)
+    start, dim = 0, dim % out.ndim
+    for part in parts:
+        if 0 not in part.shape:
+            groups[part[:3] if part.buffer.data is None else part.shape].append((start, part))
+            start += 1 if stacked else part.shape[dim]
+    pieces = []
+    for group in groups.values():
+        (starts, alike), first = zip(*group, strict=True), group[0][1]
+        target = out.without(dim) if stacked else out.narrow(dim, 0, first.shape[dim])
+        if len(group) < _MANY:
+            for start, part in group:
+                moved = target._replace(offset=target.offset + start * out.strides[dim])
+                pieces.append(Piece(moved, low.resolve(part), "place"))
+            continue
+        source = _stacked(low, alike)
+        if stacked and len(group) == len(parts) and not source.lookups:
+            return source.pick([*range(1, dim + 1), 0, *range(dim + 1, out.ndim)])
+        pieces.append(Piece(_each_at(low, target, starts, out.strides[dim]), source, "place"))
     return Assembly(pieces, from_zero=False)
 
 
-@rule("stack")
-def _stack(low: Lowering, out: View, parts: list[View], dim: int) -> Assembly:
-    return _cat(low, out, [part.unsqueeze(dim) for part in parts], dim)
+rule("cat", raw=True)(partial(_join, False))
+rule("stack", raw=True)(partial(_join, True))
+
+
+def _stacked(low: Lowering, parts: Sequence[View]) -> View:
+    """Parts of one shape along a new first dimension. They are all constant, or differ only in their offsets."""
+    if parts[0].buffer.data is not None:
+        return low.constant(torch.stack([part.of(data) for part in parts if (data := part.buffer.data) is not None]))
+    whole = low.resolve(parts[0].buffer.whole)
+    first = whole._replace(shape=parts[0].shape, strides=tuple(n * whole.strides[0] for n in parts[0].strides))
+    return _each_at(low, first, [part.offset for part in parts], whole.strides[0])
+
+
+def _each_at(low: Lowering, view: View, positions: Sequence[int], stride: int) -> View:
+    """`view`, moved to each of these positions along a new first dimension."""
+    shape, step = (len(positions), *view.shape), positions[1] - positions[0]
+    if step >= 0 and (np.diff(positions) == step).all():
+        return View(view.buffer, shape, (step * stride, *view.strides), view.offset + positions[0] * stride)
+    table = low.constant(torch.tensor(positions), torch.int64).pick([0, *[None] * view.ndim]).expand(shape)
+    return View(view.buffer, shape, (0, *view.strides), view.offset, (Lookup(table, stride, max(positions) + 1),))
 
 
 @rule("constant_pad_nd")
@@ -62,14 +101,17 @@ def _flip(low: Lowering, out: View, x: View, dims: list[int]) -> View:
     return low.map(same, x)
 
 
-@rule(WRITE, raw=True)
-def _write(low: Lowering, out: View, target: View, value: View) -> Assembly | None:
+def _write(combine: str, low: Lowering, out: View, target: View, value: View) -> Assembly | None:
     source = convert(low, target, value)
     assembly = Assembly([], from_zero=False)
-    if target.numel < out.numel:
+    if target.numel < out.numel or combine == "add":
         assembly = low.starting_from(out, out._replace(buffer=target.buffer))
-    assembly.pieces.append(Piece(target, source, "set"))
+    assembly.pieces.append(Piece(target, source, combine))
     return assembly
+
+
+rule(WRITE, raw=True)(partial(_write, "set"))
+rule(ACCUMULATE, raw=True)(partial(_write, "add"))
 
 
 def _lookup(low: Lowering, index: View, base: View, dim: int) -> Lookup:
