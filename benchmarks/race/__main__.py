@@ -13,14 +13,13 @@ from benchmarks.race.results import Results
 from benchmarks.race.tables import tables
 
 MODELS = [*cases.NAMES, "startup"]
-SYSTEMS = ["pyrometer", "cmdstan", "nutpie", "nutpie-low-rank", "numpyro"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("--folder", type=Path, default=Path("build/race"), help="keeps results, builds and caches")
     parser.add_argument("--models", nargs="*", default=MODELS, choices=MODELS, help="none, for the tables alone")
-    parser.add_argument("--systems", nargs="+", default=SYSTEMS, choices=SYSTEMS)
+    parser.add_argument("--systems", nargs="+", default=heats.SYSTEMS, choices=heats.SYSTEMS)
     parser.add_argument("--again", action="store_true", help="first forget these models' heats on these systems")
     parser.add_argument("--vi", action=argparse.BooleanOptionalAction, default=True, help="race guides too")
     parser.add_argument("--seeds", type=int, default=3, help="for heats of under 10 s")

@@ -15,6 +15,7 @@ from typing import Any
 
 Clock = Callable[[], AbstractContextManager[None]]
 Row = dict[str, Any]
+SYSTEMS = ["pyrometer", "cmdstan", "nutpie", "nutpie-low-rank", "numpyro"]
 CORES = os.cpu_count() or 1
 _forks = multiprocessing.get_context("forkserver")
 

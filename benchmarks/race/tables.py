@@ -4,7 +4,7 @@ from statistics import geometric_mean, median
 
 from benchmarks.markdown import markdown
 from benchmarks.race import cases, sampling, variational
-from benchmarks.race.heats import Row
+from benchmarks.race.heats import SYSTEMS, Row
 from benchmarks.race.results import Results
 
 Cell = float | str
@@ -17,7 +17,8 @@ def _text(cell: Cell) -> str:
 
 
 def _table(lines: dict[str, dict[str, Cell]]) -> str:
-    header = list(dict.fromkeys(key for line in sorted(lines.values(), key=len, reverse=True) for key in line))
+    keys = dict.fromkeys(key for line in sorted(lines.values(), key=len, reverse=True) for key in line)
+    header = [key for key in SYSTEMS if key in keys] + [key for key in keys if key not in SYSTEMS]
     rows = [[name, *(_text(line.get(key, "–")) for key in header)] for name, line in lines.items()]
     ratios = {key: [line[key] for line in lines.values() if isinstance(line.get(key), float)] for key in header}
     means = [f"**{_text(geometric_mean(v))}** of {len(v)}" if v and key[0] == "×" else "" for key, v in ratios.items()]
