@@ -71,6 +71,7 @@ class KernelChains(Joinable):
     acceptance: float  # the rate to aim for
     iterations_a_step = 1  # how many of its iterations go as far as one of NUTS
     smooth = True  # whether the density's gradient tells of its shape, which it does not where that jumps
+    widest = torch.inf  # the greatest sd that the metric leaves, where that bounds a useful move
     gives_up = True
     recorded = ("position", "log_density", "acceptance")
     step_size: Tensor

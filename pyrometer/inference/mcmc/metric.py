@@ -63,6 +63,13 @@ def _cheapest(scale: Tensor, basis: Tensor, stretch: Tensor, work: float) -> tup
     return Whitening(scale, basis[:, order[:best]], stretch[order[:best]]), costs[best]
 
 
+def widest(metric: Whitening, positions: Tensor) -> float:
+    """The greatest whitened sd of these draws: along an axis, or along a direction that half of them find."""
+    whitened, half = metric.inverse(positions - positions.mean(0)).nan_to_num(0, 0, 0), len(positions) // 2
+    directions = torch.svd_lowrank(whitened[:half], min(4, half))[2]
+    return max(each.square().mean(0).max().item() for each in (whitened, whitened[half:] @ directions)) ** 0.5
+
+
 def fisher_scale(positions: Tensor, gradients: Tensor, otherwise: Tensor) -> Tensor:
     """The best diagonal for centred draws and gradients: (var x / var g)^¼."""
     scale = (positions.square().sum(0) / gradients.square().sum(0)) ** 0.25

@@ -38,6 +38,7 @@ _MANY, _SUPERCHAINS = 64, 8  # from this many chains up, they start in groups an
 _CRAWLING, _COLLAPSED = 0.02, 1e-5  # step sizes, where the metric has made the posterior's sds about 1
 _STALLED_DEPTH = 4  # a run that has no hope still returns some draws, cheaply
 _ACCEPTANCES = (0.8, 0.9, 0.97)  # Stan's default, then those at which steps are refined too
+_ROUGH = 0.015  # of warm-up's last trajectories: so many divergences will not pass
 _STRIDE, _LONGEST_STRIDE = 0.3, 32  # between a tree's points: whitened time, and steps
 
 
@@ -109,6 +110,8 @@ class NutsChains(KernelChains):
         if self.stall.ok and last and target.size <= DENSE_UP_TO and last.field("diverged").double().mean() > 0.05:
             self.stall = audit(target, last.field("position"))
         self._fix_depth(last)
+        if self.stall.ok and self.cautious and last and last.field("diverged").double().mean() > _ROUGH:
+            self._take_care()
 
     def _fix_depth(self, last: Run | None) -> None:
         """On a posterior that the metric has made round, the last doubling before a U-turn is wasted.
@@ -125,7 +128,10 @@ class NutsChains(KernelChains):
     def settings(self, depth_cut: int) -> State:
         # Long trajectories under a poor metric cost much and teach little.
         depth = min(self.depth, max(9 - depth_cut, 5)) if depth_cut else self.depth
-        stride = 1 if depth_cut else 2 ** int(log2(max(_STRIDE / max(self.step_size.median().item(), 1e-9), 1)))
+        step = max(self.step_size.median().item(), 1e-9)
+        # Among many latents a U-turn that falls between two doublings is missed, and so may every later one be.
+        depth = ceil(min(depth, max(log2(1 + _FAR_ENOUGH * self.widest / step), 3)))
+        stride = 1 if depth_cut else 2 ** int(log2(max(_STRIDE / step, 1)))
         self.stride = min(stride, _LONGEST_STRIDE, 2 ** max(depth - 3, 0))
         most = 2**depth // self.stride - 1
         return scalar(most, self.step_size), scalar(self.stride - 1, self.step_size), *super().settings(depth_cut)
@@ -180,10 +186,13 @@ class NutsChains(KernelChains):
         self.stall = audit(self.target, kept["position"])  # a shorter step is no cure for where the model fails
         if not self.stall.ok:
             return False
-        self.acceptance, self.step_size, self.depth = self.cautious.pop(0), self.step_size / 2, self.method.max_depth
-        self.refining = True
-        self._fix_depth(self.warm.tune_step(60))
+        self._take_care()
         return True
+
+    def _take_care(self) -> None:
+        self.acceptance, self.step_size, self.depth = self.cautious.pop(0), self.step_size / 1.5, self.method.max_depth
+        self.refining = True
+        self._fix_depth(self.warm.tune_step(48))
 
     def review(self, kept: Record) -> Diagnostics:
         audited = audit(self.target, kept["position"], self.audited) if self.stall.ok else self.stall

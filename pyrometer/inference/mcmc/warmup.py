@@ -9,11 +9,12 @@ from torch import Tensor
 
 from pyrometer.guides.whitening import Whitening
 from pyrometer.inference.mcmc.kernel import KernelChains, Run
-from pyrometer.inference.mcmc.metric import as_if_gaussian, diagonal, economical, fisher_scale, refitted
+from pyrometer.inference.mcmc.metric import as_if_gaussian, diagonal, economical, fisher_scale, refitted, widest
 
 _FIRST_WINDOWS = (5, 5, 5, 10, 10, 15, 20)  # short, as pooled gradients fit a metric from few draws
 _MOST_ITERATIONS = 1000  # Stan's default warm-up
 _APART = 0.5  # the variance of chains' means over a window, as a share of that within: some five effective draws each
+_CROWD = 100  # latents, among which no single one's excursion into its tail delays a U-turn
 _ROUNDS = 6  # in which the last step size is found
 
 
@@ -85,6 +86,8 @@ class Warmup:
         positions, gradients = (run.field(name)[good, half * climbing :] for name in ("position", "gradient"))
         roaming = min(positions.shape[:2]) < 2 or (positions.mean(1).var(0) < _APART * positions.var(1).mean(0)).all()
         change = self._refit(positions, gradients, diagonal_only=number < 2 and not self.informed)
+        if size > _CROWD and positions.shape[:2].numel() > 8:
+            chains.widest = widest(chains.metric, positions.flatten(0, 1))
         if number >= 3 and not keeping_up.all():
             leaders = keeping_up.nonzero()[:, 0]
             own = torch.arange(len(level), device=level.device)
