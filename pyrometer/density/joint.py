@@ -12,6 +12,7 @@ from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
 from pyrometer.density.elimination import Elimination, PlatedVariable, Siblings, aligned
+from pyrometer.density.gaussian import with_direct_gradient
 from pyrometer.density.siblings import Site, families, stacked
 from pyrometer.density.supports import inside, own_dtype, unwrapped
 from pyrometer.errors import Unsupported
@@ -62,6 +63,7 @@ def log_prob(site: Site) -> Tensor:
         value = _filled(value, site["mask"] if site["mask"] is not None else fn._mask, fn.event_dim)
     with site["infer"]["arithmetic"].densities() if "arithmetic" in site["infer"] else nullcontext():
         density = fn.log_prob(as_numbers(fn, value), *site["args"], **site["kwargs"])
+        density = with_direct_gradient(fn, value, density)
         if site["infer"].get("moving_support"):  # outside its support, a density's formula can still be finite
             density = torch.where(inside(fn, value), density, -torch.inf)
         return scale_and_mask(density, site["scale"], site["mask"])

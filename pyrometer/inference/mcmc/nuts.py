@@ -1,7 +1,7 @@
 """The No-U-Turn sampler, over many chains at once."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import ceil, log2
 from typing import ClassVar
 
@@ -39,6 +39,7 @@ _CRAWLING, _COLLAPSED = 0.02, 1e-5  # step sizes, where the metric has made the 
 _STALLED_DEPTH = 4  # a run that has no hope still returns some draws, cheaply
 _ACCEPTANCES = (0.8, 0.9, 0.97)  # Stan's default, then those at which steps are refined too
 _ROUGH = 0.015  # of warm-up's last trajectories: so many divergences will not pass
+_GENEROUS = 16_000  # draws, which leave a mean an error of 0.01 sd
 _STRIDE, _LONGEST_STRIDE = 0.3, 32  # between a tree's points: whitened time, and steps
 
 
@@ -79,8 +80,12 @@ class NUTS(Sampler):
             return PyroChains(target, self.chains or 2, warmup, self.target_accept or 0.8, self.max_depth)
         state = target.spread_chains(self.chains)
         if target.is_fast and target.size <= DENSE_UP_TO:
-            return NutsChains(self, target, *searched_start(target, len(state.log_density)))
-        return NutsChains(self, target, state)
+            chains = NutsChains(self, target, *searched_start(target, len(state.log_density)))
+        else:
+            chains = NutsChains(self, target, state)
+        if chains.native and not problem.scenario:
+            chains.lengthen()
+        return chains
 
 
 class NutsChains(KernelChains):
@@ -112,6 +117,16 @@ class NutsChains(KernelChains):
         self._fix_depth(last)
         if self.stall.ok and self.cautious and last and last.field("diverged").double().mean() > _ROUGH:
             self._take_care()
+
+    def lengthen(self) -> None:
+        """Plan more draws where they cost less than setting up did, and will not weigh on predictions."""
+        prototype = self.target.space.prototype
+        scalars = self.target.size + sum(shape.numel() for shape in prototype.deterministic.values())
+        checks = self.count * (budgets.CHECKED_SCALAR * min(scalars, 100) + budgets.SCREENED_SCALAR * scalars)
+        cheap = budgets.SPARE / (self.cost * self.length + checks)
+        data = sum(torch.as_tensor(site["value"]).numel() for site in prototype.observed.values())
+        most = min(_GENEROUS, budgets.SPARE_PREDICTIONS / max(data, 1)) / self.count
+        self.plan = replace(self.plan, draws=max(self.plan.draws, int(min(cheap, most)) // 50 * 50))
 
     def _fix_depth(self, last: Run | None) -> None:
         """On a posterior that the metric has made round, the last doubling before a U-turn is wasted.

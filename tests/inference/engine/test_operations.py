@@ -22,6 +22,10 @@ def covariance(x):
     return grid(x) @ grid(x).T + torch.eye(3)
 
 
+def wide(x, size):
+    return (TALL[:size] * x.sin().square()) @ TALL[:size].T / 20 + torch.eye(size)
+
+
 def filled_in_a_loop(x):
     series = torch.zeros(12, dtype=x.dtype)
     series[0] = x[0]
@@ -77,6 +81,16 @@ COMPILED = {
     "stacked products": lambda x: TALL.reshape(2, 100, 3) @ x.reshape(2, 3, 2),
     "sparse products": lambda x: SPARSE @ x + (SPARSE.to_sparse() @ x[:, None])[:, 0],
     "cholesky": lambda x: torch.linalg.cholesky(torch.stack([covariance(x), covariance(x.cos())])),
+    "tiled cholesky": lambda x: torch.linalg.cholesky(torch.stack([wide(x, 23), wide(x.cos(), 23)])),
+    "tiled solves": lambda x: (
+        torch.linalg.solve_triangular(wide(x, 24), TALL[:24, :1] * x[0], upper=True)
+        + torch.linalg.solve_triangular(wide(x, 24), wide(x.sin(), 24)[:, :17], upper=False, unitriangular=True).tanh()
+    ),
+    "inverses": lambda x: sum(
+        torch.cholesky_inverse(wide(x, size).triu() if upper else wide(x, size).tril(), upper).sin().sum()
+        for size, upper in [(1, False), (5, True), (24, False), (26, True)]
+    ),
+    "windows": lambda x: x.unfold(0, 5, 1).square().sum(1) + grid(x).unfold(1, 2, 2).exp().sum(),
     "solves": lambda x: (
         torch.linalg.solve_triangular(covariance(x), grid(x), upper=False)
         + torch.linalg.solve_triangular(covariance(x), grid(x).T, upper=True, left=False).T

@@ -23,6 +23,7 @@ from pyrometer.inference.engine.traced import run_call
 
 WORTH_A_THREAD = 250_000  # operations a chain; waking a thread costs 50 µs, or 300 on some virtual machines
 _LANES = 8
+_BEYOND_CACHE = 500_000  # vectors, which at eight lanes take 32 MB
 _LONG_LOOP = 200
 
 
@@ -61,10 +62,12 @@ def listed(graph: Graph, chains: int) -> IRModule:
     loops = fuse(_lowered(graph, output), {output.buffer})
     work = sum(step.work for loop in loops for step in loop.steps)
     lanes = min(_LANES, 1 << (chains - 1).bit_length())
-    # Where a register holds all eight chains, four take 0.8 of their time, which does not pay for a second thread.
-    if work >= WORTH_A_THREAD and chains == _LANES and torch.get_num_threads() > 1 and not jit.holds_eight():
-        lanes //= 2
+    # Where a register holds all eight chains, four take 0.8 of their time, which does not pay for a second thread;
+    # unless the time goes to memory.
     offsets, arena_size = allocate(loops, {output.buffer})
+    halved = arena_size > _BEYOND_CACHE or (work >= WORTH_A_THREAD and not jit.holds_eight())
+    if halved and chains == _LANES and torch.get_num_threads() > 1:
+        lanes //= 2
     homes = _constants(loops)
     alike = uniform(loops, graph.inputs)
     for buffer, offset in offsets.items():

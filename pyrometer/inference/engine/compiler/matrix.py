@@ -1,4 +1,4 @@
-"""Products, factorisations, solves and scans: the operations that need loops of their own."""
+"""Products and scans, which need loops of their own."""
 
 import operator
 from functools import partial
@@ -90,53 +90,6 @@ def _sparse(low: Lowering, left: View, right: View) -> View | None:
         )
     rows = low.memo[_sparse, tall]
     return sparse.dense_product(low, rows, transposed, left.shape[0], right) if rows else None
-
-
-def cholesky(low: Lowering, x: View) -> list[View]:
-    """The lower factor, and LAPACK's `info`: the order of the first leading minor that is not positive, or 0."""
-    out, info = low.fresh(x.shape, x), low.fresh(x.shape[:-2], x)
-    low.put(out, same, 0.0)
-    low.steps.append(Kernel([out, info], [x], x.numel * x.shape[-1] // 3, _emit_cholesky))
-    return [out, info]
-
-
-def _emit_cholesky(memory: Memory, out: View, info: View, x: View) -> None:
-    code, size = memory.code, x.shape[-1]
-    with memory.loops(x.shape[:-2]) as stack:
-        order, failed = code.variable(0), code.variable(0)
-        with code.loop(size) as j:
-            with code.loop(size, start=j) as i:
-                rest = code.variable(memory.load(x, *stack, i, j))
-                with code.loop(j) as k:
-                    rest.set((-memory.load(out, *stack, i, k)).fma(memory.load(out, *stack, j, k), rest.get()))
-                memory.store(out, rest.get(), *stack, i, j)
-            pivot = memory.load(out, *stack, j, j)
-            order.set(order.get() + 1)
-            failed.set((failed.get() | (pivot > 0)).where(failed.get(), order.get()))
-            root = pivot.intrinsic("sqrt")
-            memory.store(out, root, *stack, j, j)
-            scale = 1 / root
-            with code.loop(size, start=j + 1) as i:
-                memory.store(out, memory.load(out, *stack, i, j) * scale, *stack, i, j)
-        memory.store(info, failed.get(), *stack)
-
-
-def solve(low: Lowering, a: View, b: View, upper: bool, unit: bool) -> View:
-    """x such that a x = b, for a triangular `a`."""
-    out = target = low.fresh(b.shape, a, b)
-    if upper:
-        a, b, target = a.flip(-1).flip(-2), b.flip(-2), out.flip(-2)
-    low.steps.append(Kernel([target], [a, b], b.numel * a.shape[-1], partial(_emit_solve, unit)))
-    return out
-
-
-def _emit_solve(unit: bool, memory: Memory, out: View, a: View, b: View) -> None:
-    code = memory.code
-    with memory.loops(b.shape) as (*stack, i, column):
-        rest = code.variable(memory.load(b, *stack, i, column))
-        with code.loop(i) as k:
-            rest.set((-memory.load(a, *stack, i, k)).fma(memory.load(out, *stack, k, column), rest.get()))
-        memory.store(out, rest.get() / (1 if unit else memory.load(a, *stack, i, i)), *stack, i, column)
 
 
 def scan(low: Lowering, combine: str, x: View, dim: int) -> View:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from pyrometer.inference.engine.compiler import matrix
+from pyrometer.inference.engine.compiler import matrix, triangular
 from pyrometer.inference.engine.compiler.lowering import Lowering
 from pyrometer.inference.engine.compiler.pointwise import POINTWISE
 from pyrometer.inference.engine.compiler.rules.table import Rule, rule
@@ -29,15 +29,20 @@ def _add_product(low: Lowering, out: View, x: View, left: Any, right: Any, beta:
 @rule("linalg_cholesky_ex")
 def _cholesky(low: Lowering, out: View, x: View, upper: bool, _: bool) -> list[View] | None:
     # What LAPACK leaves in a failed factor depends on its build, so only torch can say.
-    return None if upper or out.buffer in low.unchecked else matrix.cholesky(low, x)
+    return None if upper or out.buffer in low.unchecked else triangular.cholesky(low, x)
+
+
+@rule("cholesky_inverse")
+def _cholesky_inverse(low: Lowering, out: View, factor: View, upper: bool) -> View:
+    return triangular.cholesky_inverse(low, factor.transposed() if upper else factor)
 
 
 @rule("linalg_solve_triangular")
 def _solve(low: Lowering, out: View, a: View, b: View, upper: bool, left: bool, unit: bool) -> View:
     a, b = a.expand((*out.shape[:-2], *a.shape[-2:])), b.expand(out.shape)
     if left:
-        return matrix.solve(low, a, b, upper, unit)
-    return matrix.solve(low, a.transposed(), b.transposed(), not upper, unit).transposed()
+        return triangular.solve(low, a, b, upper, unit)
+    return triangular.solve(low, a.transposed(), b.transposed(), not upper, unit).transposed()
 
 
 def _triangle(cut: Callable[..., torch.Tensor]) -> Rule:

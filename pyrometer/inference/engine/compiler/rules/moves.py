@@ -39,6 +39,12 @@ for _name in PLACINGS:
     rule(_name)(partial(_into_zeros, _name))
 
 
+@rule("unfold_backward")
+def _overlapping_windows(low: Lowering, out: View, x: View, _: list[int], dim: int, size: int, step: int) -> Assembly:
+    windows = torch.empty_strided(out.shape, out.strides, dtype=torch.bool).unfold(dim, size, step)
+    return Assembly([Piece(View(out.buffer, tuple(windows.shape), windows.stride()), x, "add")], from_zero=True)
+
+
 def _join(stacked: bool, low: Lowering, out: View, parts: list[View], dim: int) -> Assembly | View:
     """Many parts from one buffer, as a loop's results are, move in one statement."""
     groups: dict[Any, list[tuple[int, View]]] = defaultdict(list)
