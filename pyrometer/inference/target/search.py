@@ -15,6 +15,7 @@ from pyrometer.inference.target.lbfgs import Climbed, maximise
 
 Density = Callable[[Tensor], tuple[Tensor, Tensor]]
 _NECK = 1e-5  # of a latent's size: an sd so small is more often a funnel's than a posterior's
+_PATIENT, _HASTY = 300, 6  # iterations of L-BFGS
 _SHARPNESS = 10  # the power that narrows a mode threefold
 _INFLATED = 0.02  # a standardised element, whose lower quartile should be 0.3
 _REMOTE = 20.0  # a coordinate whose exp is large enough for that
@@ -32,13 +33,13 @@ def is_tiny(target: Target) -> bool:
 
 def find_modes(target: Target, thorough: bool = False) -> list[Mode]:
     """A Gaussian for each distinct mode that matters, the heaviest first, in centred coordinates."""
-    modes = _search(target, thorough, iterations=300)
+    modes = _search(target, thorough, _PATIENT)
     _open_circles(target, modes[0])
     # A funnel that no centring removed draws an optimiser down its neck, where there is no mass. Then one that
     # stops early does better.
     spread = target.space.flat(lambda latent: latent.spread)
     if (modes[0].conditional_sd() < _NECK * (spread + modes[0].loc.abs())).any():
-        modes = _distinct(modes + _search(target, thorough, iterations=6)[:1])
+        modes = _distinct(modes + _search(target, thorough, _HASTY)[:1])
     for _ in range(3 if target.is_fast and target.size <= _SCANNED_UP_TO and target.work < _TINY_WORK else 0):
         heaviest, modes = modes[0], _distinct(modes + _neighbours(target, modes))
         if modes[0].elbo < heaviest.elbo + 1:
@@ -101,17 +102,19 @@ def _search(target: Target, thorough: bool, iterations: int) -> list[Mode]:
     # Centred, a hierarchical model's density grows without bound as its scale shrinks. Non-centred it does not.
     elements = target.hierarchical
     target.centre(torch.zeros(len(elements), dtype=torch.float64, device=target.space.device))
-    count = (max(128, 1024 // max(target.size, 4) // 8 * 8) if thorough else 16) if is_tiny(target) else 8
+    count = (max(128, 1024 // max(target.size, 4) // 8 * 8) if thorough else 16) if is_tiny(target) else min(target.abreast, 16)
     ends = _climb(target, target.starts(count, from_priors=target.size <= DENSE_UP_TO).position, iterations)
-    peaks, scales = _peaks(_density(target), ends), ends.scale
-    if not len(elements):
-        return _distinct(_fitted_modes(target, ends.position[peaks], scales[peaks]))
-    found = target(ends.position)
-    scales[:, elements] *= found.log_scale.exp()
-    centred = target.recentred(found, torch.ones(len(elements), dtype=torch.float64, device=scales.device)).position
-    modes = _fitted_modes(target, centred[peaks], scales[peaks])
+    peaks, scales, centred = _peaks(_density(target), ends), ends.scale, ends.position
+    if len(elements):
+        found = target(ends.position)
+        scales[:, elements] *= found.log_scale.exp()
+        centred = target.recentred(found, torch.ones(len(elements), dtype=torch.float64, device=scales.device)).position
+    # Starts that are all still climbing may be on their way down a funnel, as where a series can be fitted exactly.
+    endless = iterations > _HASTY and target.size <= DENSE_UP_TO and not ends.converged.any()
+    modes = _search(target, thorough, _HASTY)[:1] if endless else []
+    modes += _fitted_modes(target, centred[peaks], scales[peaks], modes[0].elbo if modes else -torch.inf)
     # But where the data pin the elements down, it grows with their scale, and ends far above the posterior's.
-    if ends.position[0, elements].abs().quantile(0.25) < _INFLATED:
+    if len(elements) and ends.position[0, elements].abs().quantile(0.25) < _INFLATED:
         ends = _climb(target, centred[:8], iterations)
         if ends.converged.any():
             modes += _fitted_modes(target, ends.position[ends.converged][:1], ends.scale[ends.converged][:1])
@@ -141,10 +144,10 @@ def _climb(target: Target, starts: Tensor, iterations: int) -> Climbed:
     return Climbed(positions[order], values[order], scales[order], converged[order])
 
 
-def _fitted_modes(target: Target, peaks: Tensor, scales: Tensor) -> list[Mode]:
+def _fitted_modes(target: Target, peaks: Tensor, scales: Tensor, rival: float = -torch.inf) -> list[Mode]:
     modes, density = [], _density(target)
     for number, (peak, scale) in enumerate(zip(peaks, scales, strict=True)):
-        mode, others = _fitted(density, peak, scale), [*peaks[:number], *peaks[number + 1 :]]
+        mode, others = _fitted(density, peak, scale, rival), [*peaks[:number], *peaks[number + 1 :]]
         spans_a_valley = not len(target.hierarchical) and any(_within(mode, other) for other in others)
         modes.append(_local(density, peak, scale) if spans_a_valley else mode)
     return modes
@@ -209,11 +212,12 @@ def _peaks(density: Density, ends: Climbed) -> list[int]:
     return peaks
 
 
-def _fitted(density: Density, loc: Tensor, scale: Tensor) -> Mode:
+def _fitted(density: Density, loc: Tensor, scale: Tensor, rival: float = -torch.inf) -> Mode:
     """Newton's method on the ELBO of a Gaussian, over a fixed set of draws.
 
     By Stein's lemma the mean Hessian is the regression of gradients on draws, so a Gaussian posterior is found
-    in one step, however it is scaled. Past a size, only the diagonal's scales are fitted.
+    in one step, however it is scaled. Past a size, only the diagonal's scales are fitted. It gives up once it
+    is gaining too slowly to come near a `rival`'s ELBO.
     """
     size, dense = len(loc), len(loc) <= DENSE_UP_TO
     half = torch.randn(4 * (max(size, 16) // 4 + 1) if dense else 8, size, dtype=torch.float64, device=loc.device)
@@ -245,7 +249,7 @@ def _fitted(density: Density, loc: Tensor, scale: Tensor) -> Mode:
         gain = trial.elbo - mode.elbo
         if gain > 0:
             mode, whitened = trial, trial_gradients
-        if abs(gain) < 0.02 * length * size**0.5:
+        if abs(gain) < 0.02 * length * size**0.5 or 0 < 20 * gain < rival - _MINOR - mode.elbo:
             break
         length = min(1, 2 * length) if gain > 0 else length / 3
     return mode

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import scipy
 
-from pyrometer.inference.engine.compiler import sparse
+from pyrometer.inference.engine.compiler import jit, sparse
 from pyrometer.inference.engine.compiler.emit import COMBINE, Memory
 from pyrometer.inference.engine.compiler.lowering import NEUTRAL, Kernel, Lowering, same
 from pyrometer.inference.engine.graph import Buffer, View
 
-_PANEL = 6  # rows summed at once: with 8 lanes, 12 of AVX2's 16 registers
+_PANEL = 6  # rows summed at once: with 8 lanes, 12 of AVX2's 16 registers. AVX-512 has room for twice as many
 _SMALL = 256  # multiplications below which a product is an ordinary statement
 _SPARSE = 0.35  # a gathered multiply-add costs about three dense ones
 
@@ -46,10 +46,11 @@ def _dense(low: Lowering, left: View, right: View) -> View:
         low.put(out, same, 0.0)
         low.put(out.unsqueeze(-1).expand([*out.shape, inner]), operator.mul, *factors, combine="add")
         return out
-    whole = rows - rows % _PANEL
+    panel = _PANEL * (1 + jit.holds_eight())
+    whole = rows - rows % panel
     if left.buffer.data is not None and not stack and (found := _sparse(low, left, right)):
         return found
-    for start, count, height in ((0, whole, _PANEL), (whole, rows - whole, rows - whole)):
+    for start, count, height in ((0, whole, panel), (whole, rows - whole, rows - whole)):
         if count:
             panels, target = (_panels(view.narrow(-2, start, count), height) for view in (left, out))
             if left.buffer.data is not None:  # a constant is laid out in the order in which it is read
