@@ -1,6 +1,8 @@
 """Imports run one way, type-only ones included."""
 
 import ast
+import subprocess
+import sys
 from graphlib import TopologicalSorter
 from pathlib import Path
 
@@ -57,3 +59,15 @@ def test_a_layer_imports_only_those_below_it(layer):
 
 def test_a_newcomer_meets_few_files_first():
     assert len(list((PACKAGE / "inference").glob("*.py"))) <= 14
+
+
+def test_a_small_fit_imports_nothing_slow():
+    program = """
+import sys, pyro, pyro.distributions as dist, torch, pyrometer as pmr
+def model(y):
+    pyro.sample("y", dist.Normal(pyro.sample("a", dist.Normal(0, 1)), pyro.sample("s", dist.HalfNormal(1))), obs=y)
+for method in ("auto", "nuts"):
+    pmr.fit(pmr.Problem(model, torch.linspace(0, 1, 20)), method).summary()
+print(*{"arviz_stats", "matplotlib", "scipy.sparse", "scipy.special", "sympy"} & sys.modules.keys())
+"""
+    assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout == "\n"

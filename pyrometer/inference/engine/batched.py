@@ -50,7 +50,8 @@ class Batched:
     calls must keep its shapes. `chains=` is needed only when every argument is shared.
 
     `engine` is the fastest tier to try: "auto", "traced" or "plain". After the first call `tier` is the one in
-    use, `reason` says why not a faster one, and `work` is roughly the arithmetic in one chain's call.
+    use, `reason` says why not a faster one, and `work` is roughly the arithmetic in one chain's call. `few` says
+    that more chains would be of little use, so that heavy work is better shared among threads in narrower groups.
 
     A chain faults where `fn` raises for its values: at an index out of range, say, or a failed factorisation. On
     every tier its whole result is then NaN. With `strict`, `fn`'s own exception is raised instead. So it is, in any
@@ -60,8 +61,8 @@ class Batched:
 
     checked = True
 
-    def __init__(self, fn: Callable[..., Any], engine: str = "auto", strict: bool = False) -> None:
-        self.fn, self.engine, self.strict = fn, engine, strict
+    def __init__(self, fn: Callable[..., Any], engine: str = "auto", strict: bool = False, few: bool = False) -> None:
+        self.fn, self.engine, self.strict, self.few = fn, engine, strict, few
         self.tier, self.reason, self.work, self.lanes = "plain", "", 0, 0
         self._plain = Plain(fn)
         self._program: Program | None = None
@@ -96,6 +97,11 @@ class Batched:
         """`fn` itself on each chain that is not idle, whatever the tier. Its exceptions come through."""
         flat = self._plain(*self._flats(args, chains), strict=True)
         return Packed(self._plain.gives, flat)
+
+    @property
+    def is_native(self) -> bool:
+        """Whether it is all machine code."""
+        return isinstance(self._program, Compiled) and not self._program.ir_module.left_to_torch
 
     @property
     def is_pure(self) -> bool:
@@ -236,13 +242,15 @@ class Batched:
             self.reason = 'engine="traced" was asked for' if device.type == "cpu" else "it runs on a GPU"
             return None
         try:
-            return Compiled(listed(graph, chains))
+            return Compiled(listed(graph, chains, self.few))
         except (RuntimeError, OSError) as error:
             self.reason = f"compiling it failed ({error})"
             return None
 
     def _use(self, compiled: Compiled) -> Program:
         self.tier, self.work, self.lanes = "compiled", compiled.work, compiled.lanes
+        if self.supply:
+            self.supply.native = True
         return compiled
 
     def _use_plain(self, reason: str) -> Program:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pyrometer.inference.engine.compiler.random import drawn
 from pyrometer.inference.engine.counts import count
 from pyrometer.inference.engine.seeding import marked, own_state
 from pyrometer.inference.engine.tracer import Interceptor, in_schema_order, is_random, materialised, repeating
@@ -141,10 +142,13 @@ class Block:
 
 
 class Supply:
-    """The streams for each call of a function that takes `counts` normal and uniform draws a chain."""
+    """The streams for each call of a function that takes `counts` normal and uniform draws a chain.
+
+    For a compiled function, which is `native`, long streams are made in machine code too.
+    """
 
     def __init__(self, counts: Sequence[int]) -> None:
-        self.counts, self.mirrored = counts, False
+        self.counts, self.mirrored, self.native = counts, False, False
         self.blocks: dict[int, Block] = {}
 
     def take(self, chains: int, device: torch.device) -> tuple[Tensor, Tensor]:
@@ -156,9 +160,14 @@ class Supply:
         number = next(self.blocks[chains].numbers, None) if chains in self.blocks else None
         if number is None:
             calls = min(256, 1 + _BLOCK // (chains * sum(self.counts)))
-            # Normal draws are four times cheaper in float32, whose resolution is ample for them.
-            normal = torch.randn(calls, self.counts[0], chains, dtype=torch.float32, device=device).double()
-            uniform = torch.rand(calls, self.counts[1], chains, dtype=torch.float64, device=device)
+            shapes = [(calls, count, chains) for count in self.counts]
+            if self.native and chains * sum(self.counts) > _BLOCK:
+                normal, uniform = (
+                    flat.view(shape) for flat, shape in zip(drawn(*map(prod, shapes)), shapes, strict=True)
+                )
+            else:  # normal draws are four times cheaper in float32, whose resolution is ample for them
+                normal = torch.randn(shapes[0], dtype=torch.float32, device=device).double()
+                uniform = torch.rand(shapes[1], dtype=torch.float64, device=device)
             if self.mirrored:
                 normal[..., 1::2], uniform[..., 1::2] = -normal[..., ::2], 1 - uniform[..., ::2]
             self.blocks[chains] = Block(normal, uniform)

@@ -7,7 +7,7 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
-from pyrometer.inference.engine.compiler import jit
+from pyrometer.inference.engine.compiler import jit, random
 from pyrometer.inference.engine.control import State
 from pyrometer.inference.engine.packed import Packed, Staged
 from pyrometer.inference.engine.script import NotNative, Script
@@ -70,7 +70,7 @@ class _Native:
         flats = [each.flat for each in (*state, *given)] + [torch.tensor([iterations], dtype=torch.float64)]
         flats = [flat[:, places].transpose(0, 1).contiguous() if flat.ndim == 2 else flat for flat in flats]
         history = flats[0].new_empty(groups, iterations, state[0].layout.size, lanes)
-        seeds = torch.randint(-(2**63), 2**63 - 1, (groups, lanes)).numpy()
+        seeds = random.seeds(groups, lanes).numpy()
         threads = min(groups, torch.get_num_threads())
         self.frames += [history.new_empty(self.script.size) for _ in range(threads - len(self.frames))]
         pointers = [_pointers(group, [history, *flats]) for group in range(groups)]

@@ -1,7 +1,7 @@
 """The ELBO and its gradient as a function of one flat vector of parameters, on the engine."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,8 @@ from pyrometer.inference.method import Context
 from pyrometer.inference.target.density import backward
 
 BatchSize = int | Mapping[str, int] | None
+_HEAVY = 1_000_000  # operations a particle
+_MOST_THREADS = 16  # beyond 64 particles, their noise no longer sets the number of steps
 
 
 class MiniBatches:
@@ -96,11 +98,33 @@ class Objective:
             raise InputError("The guide has no parameters to learn. Declare them with pyro.param.")
         self.layout, self.own = Layout.of(self.leaves), sum(leaf.numel() for leaf in own)
         self.initial = self.vector()
-        self.estimate = Batched(self._estimate, context.engine)
+        self.estimate, self.shares = Batched(self._estimate, context.engine, few=True), 1
         self.numbers = self._numbered(particles or (1 if guide.is_point else guide.particles))
         self.each(self.initial, 0)
         if particles is None and self.estimate.tier == "plain":
             self.numbers = self._numbered(1 if guide.is_point or self.layout.size > 1000 else 2)
+        elif particles is None and self.estimate.work > _HEAVY and self.estimate.lanes:
+            self._spread()
+
+    def _spread(self) -> None:
+        """Share a batch's rows out among the particles, and give every thread some of those.
+
+        Rows of one plate are independent, so the mean over particles is as before, and a step costs that much less.
+        """
+        count, sizes, whole = self.numbers.flat.numel(), list(self.batches.sizes.values()), self.estimate
+        if whole.is_native and self.guide.strata == 1 and len(sizes) == 1 and sizes[0] % count == 0 < sizes[0] // 64:
+            self.estimate, self.shares = Batched(self._estimate, self.context.engine, few=True), count
+            with suppress(RuntimeError, ValueError, IndexError):  # the model may have its batch's size written in
+                self.each(self.initial, 0)
+            if not self.estimate.is_native or self.estimate.work > whole.work / 2:
+                self.estimate, self.shares = whole, 1
+        if self.shares == 1 and count > 1:
+            self.numbers = self._numbered(max(count, whole.lanes * min(torch.get_num_threads(), _MOST_THREADS)))
+
+    @property
+    def work(self) -> int:
+        """Of one particle on a whole batch."""
+        return self.estimate.work * self.shares
 
     def params(self) -> dict[str, np.ndarray]:
         """The present value of each `pyro.param`."""
@@ -139,8 +163,16 @@ class Objective:
 
     def each(self, vector: Tensor, age: int, numbers: Packed | None = None) -> Tensor:
         """Each particle's ELBO in the first row, and its gradient in the rest."""
+        numbers = numbers or self.numbers
         given = {"age": vector.new_tensor(age)} | {f":{name}": rows for name, rows in self.batches.next().items()}
-        return self.estimate(numbers or self.numbers, Packed.shared(vector), Packed.shared(given)).flat
+        if self.shares == 1:
+            return self.estimate(numbers, Packed.shared(vector), Packed.shared(given)).flat
+        share = numbers.value % self.shares
+        given = {
+            name: each.reshape(self.shares, -1)[share] if each.ndim else each.expand(len(share))
+            for name, each in given.items()
+        }
+        return self.estimate(numbers, Packed.shared(vector), Packed.of(given)).flat
 
     def __call__(self, vector: Tensor, age: int) -> tuple[float, Tensor]:
         """The mean over particles. The ELBO is NaN unless it and the gradient are finite."""

@@ -93,7 +93,7 @@ def _weighed(posterior: Approximation) -> tuple[Sites, Tensor, np.ndarray, bool]
     """Draws of the sites and of the flat vector, their three log densities, and whether those are of all rows."""
     objective, space = posterior.objective, posterior.space
     batches, plain = objective.batches, objective.estimate.tier == "plain"
-    work = objective.estimate.work * batches.steps_a_pass / 2
+    work = objective.work * batches.steps_a_pass / 2
     exact = not batches.sizes or (not plain and work < budgets.WEIGHING / 400)
     small = space.size <= (200 if plain else _CHECKED_UP_TO)
     count = int(np.clip(budgets.WEIGHING / max(work, 1), 400, 2000 if plain else _WEIGHED)) if small and exact else 16
@@ -121,7 +121,7 @@ def _target(posterior: Approximation) -> Target | None:
     """The model's density with its trained parameters, if it has one that a short run could use."""
     space, objective = posterior.space, posterior.objective
     plain = objective.estimate.tier == "plain"
-    work = objective.estimate.work * objective.batches.steps_a_pass
+    work = objective.work * objective.batches.steps_a_pass
     if not 0 < space.size <= (200 if plain else _CHECKED_UP_TO) or work > 1e9 or space.enumeration_fault():
         return None
     with posterior.active():

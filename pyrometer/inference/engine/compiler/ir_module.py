@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from itertools import groupby
-from math import prod
+from math import inf, prod
 from typing import Any, NamedTuple
 
 import torch
@@ -57,7 +57,7 @@ class IRModule(NamedTuple):
         return cls(**fields)._replace(constants=torch.tensor(fields["constants"], device="cpu").view(torch.float64))
 
 
-def listed(graph: Graph, chains: int) -> IRModule:
+def listed(graph: Graph, chains: int, few: bool = False) -> IRModule:
     output = View.dense(Buffer(graph.output.numel), [graph.output.numel])
     loops = fuse(_lowered(graph, output), {output.buffer})
     work = sum(step.work for loop in loops for step in loop.steps)
@@ -65,7 +65,7 @@ def listed(graph: Graph, chains: int) -> IRModule:
     # Where a register holds all eight chains, four take 0.8 of their time, which does not pay for a second thread;
     # unless the time goes to memory.
     offsets, arena_size = allocate(loops, {output.buffer})
-    halved = arena_size > _BEYOND_CACHE or (work >= WORTH_A_THREAD and not jit.holds_eight())
+    halved = arena_size > _BEYOND_CACHE or work >= WORTH_A_THREAD * (1 if not jit.holds_eight() else 4 if few else inf)
     if halved and chains == _LANES and torch.get_num_threads() > 1:
         lanes //= 2
     homes = _constants(loops)

@@ -3,13 +3,20 @@
 The generator is SplitMix64 (Steele, Lea and Flood 2014), and normal draws are by Box and Muller (1958).
 """
 
+import ctypes
+from collections.abc import Callable
 from functools import cache
 from math import pi
 
-from pyrometer.inference.engine.compiler import special
+import torch
+from torch import Tensor
+
+from pyrometer.inference.engine.compiler import jit, special
 from pyrometer.inference.engine.compiler.code import Code, Index, Lanes, Module, Variable, bits_of
+from pyrometer.threads import mapped
 
 DRAW = "void @draw(ptr {state}, ptr {out}, i64 {pairs}, i64 {uniforms})"
+_LANES, _PIECE = 8, 1 << 14  # vectors that one thread draws at a time
 _GAMMA = 0x9E3779B97F4A7C15 - (1 << 64)
 _MIXING = ((30, 0xBF58476D1CE4E5B9 - (1 << 64)), (27, 0x94D049BB133111EB - (1 << 64)))
 
@@ -44,4 +51,27 @@ def generator(lanes: int) -> dict[str, str]:
         store(_uniform(state), Index(code, pairs) * 2 + number)
     code.do(f"store {module.reals} {state.get().real}, ptr %state, align 8")
     signature = DRAW.format(state="%state", out="%out", pairs=pairs, uniforms="%uniforms")
-    return module.parts | {DRAW: code.define(f"internal {signature} noinline")}
+    return module.parts | {DRAW: code.define(f"{signature} noinline")}
+
+
+@cache
+def _compiled() -> tuple[Callable[..., None], object]:
+    """`DRAW`, and the engine that keeps it alive."""
+    engine = jit.load("\n".join(generator(_LANES).values()))
+    signature = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
+    return signature(engine.get_function_address("draw")), engine
+
+
+def drawn(normals: int, uniforms: int) -> tuple[Tensor, Tensor]:
+    """So many of each, seeded from torch's generator. They do not depend on the number of threads."""
+    draw, pairs, singles = _compiled()[0], -(-normals // (2 * _LANES)), -(-uniforms // _LANES)
+    normal, uniform = (torch.empty(rows, _LANES, dtype=torch.float64) for rows in (2 * pairs, singles))
+    jobs = [(part.data_ptr(), len(part) // 2, 0) for part in normal.split(_PIECE)]
+    jobs += [(part.data_ptr(), 0, len(part)) for part in uniform.split(_PIECE)]
+    states = seeds(len(jobs), _LANES)
+    mapped(lambda number: draw(states.data_ptr() + 8 * _LANES * number, *jobs[number]), range(len(jobs)))
+    return normal.flatten()[:normals], uniform.flatten()[:uniforms]
+
+
+def seeds(groups: int, lanes: int) -> Tensor:
+    return torch.randint(-(2**63), 2**63 - 1, (groups, lanes))
