@@ -6,8 +6,10 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cache
 from typing import TypeVar
 
+import numpy as np
 import torch
 
+_BLOCK = 50_000  # numbers
 Job = TypeVar("Job")
 Result = TypeVar("Result")
 
@@ -41,3 +43,8 @@ def mapped(fn: Callable[[Job], Result], jobs: Sequence[Job]) -> list[Result]:
     results: dict[int, Result] = {}
     share(lambda _, left: results.update((number, fn(jobs[number])) for number in left), len(jobs), len(jobs))
     return [results[number] for number in range(len(jobs))]
+
+
+def in_blocks(fn: Callable[[np.ndarray], Result], values: np.ndarray) -> list[Result]:
+    """`fn` of runs of the rows of `values`, each small enough to stay in the cache."""
+    return mapped(fn, np.array_split(values, max(min(1 + values.size // _BLOCK, len(values)), 1)))

@@ -13,11 +13,10 @@ from pyrometer.diagnostics.findings import Diagnostics, check
 from pyrometer.diagnostics.rank_statistics import rank_statistics
 from pyrometer.diagnostics.screen import PARTS, worst_first
 from pyrometer.diagnostics.spread import spread_noise
-from pyrometer.threads import mapped
+from pyrometer.threads import in_blocks
 
 R_HAT_LIMIT = 1.01  # Vehtari et al.'s
 FEWEST_DRAWS = 4  # each chain is split in two, and a half needs two draws
-_BLOCK = 50_000  # numbers ranked at once, which stay in the cache
 
 
 def labels(name: str, shape: tuple[int, ...]) -> list[str]:
@@ -51,8 +50,7 @@ def _mixing(names: list[str], values: np.ndarray, superchains: int) -> pd.DataFr
         if values.shape[1] == 1:  # R-hat needs two chains, and a lone chain's halves serve
             half = values.shape[2] // 2
             values = values[..., : 2 * half].reshape(-1, 2, half)
-        blocks = np.array_split(values, min(1 + values.size // _BLOCK, len(values)))
-        table[varies] = np.concatenate(mapped(partial(rank_statistics, superchains=superchains), blocks))
+        table[varies] = np.concatenate(in_blocks(partial(rank_statistics, superchains=superchains), values))
     return pd.DataFrame(table, index=names, columns=["ess_bulk", "ess_tail", "r_hat"])
 
 

@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from pyrometer.threads import in_blocks
+
 _MOST_ERROR = 0.06  # so that an error of a fifth is over three standard errors
 _USUAL, _HEAVY = 6, 15  # kurtoses: up to the first ESS is enough, and past the second an sd means little
 _GROUPS = 16  # the halves of eight chains
@@ -12,6 +14,10 @@ def spread_noise(values: np.ndarray) -> np.ndarray:
 
     The spread is its sd and its 16–84% range, or for a heavy tail the range alone. Errors are by the jackknife.
     """
+    return np.concatenate(in_blocks(_noise, values))
+
+
+def _noise(values: np.ndarray) -> np.ndarray:
     noise = np.zeros(len(values))
     flat = values.reshape(len(values), -1)[:, : values[0].size // _GROUPS * _GROUPS]
     if flat.shape[1] < 10 * _GROUPS:

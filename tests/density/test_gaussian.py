@@ -12,7 +12,7 @@ X = torch.linspace(0, 5, 21, dtype=torch.float64)
 
 def density(theta, rows, direct):
     covariance = torch.exp(theta[0] - (X[:, None] - X) ** 2 * theta[1].exp()) + theta[2].exp() * X.eq(X[:, None])
-    fn = dist.MultivariateNormal(theta[3] * X, covariance)
+    fn = dist.MultivariateNormal(theta[3] * X, covariance, validate_args=False)
     value = (X * torch.arange(1.0, 7).reshape(2, 3, 1)[rows]).sin() + theta[4]
     found = fn.log_prob(value)
     if direct:

@@ -23,6 +23,7 @@ from pyrometer.inference.method import Context
 from pyrometer.inference.problem import Problem
 from pyrometer.inference.target.audit import audit
 from pyrometer.inference.target.density import Point, Target, space_of
+from pyrometer.inference.target.search import is_tiny
 from pyrometer.inference.target.stalls import review_continuity
 
 Proposal = Callable[[dict[str, Tensor]], Mapping[str, Any]]
@@ -161,7 +162,7 @@ class WalkChains(KernelChains):
         self.plan = Plan(
             draws=max(8000 // self.count, 100),
             max_draws=max(400_000 // self.count, 1000),
-            thin=max(self.iterations_a_step // 4, 1),
+            thin=max(self.iterations_a_step // (1 if self.lanes and is_tiny(target) else 4), 1),
         )
 
     def transition(self) -> Walk | _Hastings:

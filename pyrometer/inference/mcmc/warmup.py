@@ -85,7 +85,8 @@ class Warmup:
         good = keeping_up if number >= 2 else torch.ones_like(keeping_up)
         positions, gradients = (run.field(name)[good, half * climbing :] for name in ("position", "gradient"))
         roaming = min(positions.shape[:2]) < 2 or (positions.mean(1).var(0) < _APART * positions.var(1).mean(0)).all()
-        change = self._refit(positions, gradients, diagonal_only=number < 2 and not self.informed)
+        too_few = self.informed and number < 3 and positions.shape[:2].numel() < size  # to improve on the search's
+        change = torch.inf if too_few else self._refit(positions, gradients, number < 2 and not self.informed)
         if size > _CROWD and positions.shape[:2].numel() > 8:
             chains.widest = widest(chains.metric, positions.flatten(0, 1))
         if number >= 3 and not keeping_up.all():

@@ -16,6 +16,7 @@ from pyrometer.inference.target.lbfgs import Climbed, maximise
 Density = Callable[[Tensor], tuple[Tensor, Tensor]]
 _NECK = 1e-5  # of a latent's size: an sd so small is more often a funnel's than a posterior's
 _PATIENT, _HASTY = 300, 6  # iterations of L-BFGS
+_DIAGONALISED_UP_TO = 50  # latents; beyond, eigenvectors take most of a fit, and a Cholesky factor is tried first
 _SHARPNESS = 10  # the power that narrows a mode threefold
 _INFLATED = 0.02  # a standardised element, whose lower quartile should be 0.3
 _REMOTE = 20.0  # a coordinate whose exp is large enough for that
@@ -236,12 +237,7 @@ def _fitted(density: Density, loc: Tensor, scale: Tensor, rival: float = -torch.
             break
         if dense:
             hessian = whitened.T @ noise / len(noise)
-            curvatures, axes = torch.linalg.eigh(-(hessian + hessian.T) / 2)
-            # A direction that is flat to rounding is improper, and widening it would never end.
-            flat = curvatures.abs() < 1e-13 * curvatures.abs().max()
-            curvatures = torch.where(flat, 1, curvatures.abs().clamp(min=1e-6))
-            step = axes @ (whitened.mean(0) @ axes / curvatures)
-            moved = Mode(mode(length * step), mode.factor @ (axes * curvatures ** (-length / 2)) @ axes.T)
+            moved = _newton_step(mode, whitened.mean(0), -(hessian + hessian.T) / 2, length)
         else:
             curvatures = (whitened[:8] - whitened[8:]).square().mean(0).sqrt().clamp(min=2e-6) / 2
             moved = Mode(mode.loc, mode.factor * curvatures ** (-length / 2))
@@ -253,3 +249,19 @@ def _fitted(density: Density, loc: Tensor, scale: Tensor, rival: float = -torch.
             break
         length = min(1, 2 * length) if gain > 0 else length / 3
     return mode
+
+
+def _newton_step(mode: Mode, gradient: Tensor, precision: Tensor, length: float) -> Mode:
+    """A share of the way to the Gaussian with this gradient and precision, both in `mode`'s coordinates."""
+    if len(gradient) > _DIAGONALISED_UP_TO:
+        eye = torch.eye(len(gradient), dtype=gradient.dtype, device=gradient.device)
+        root, failed = torch.linalg.cholesky_ex(eye.lerp(precision, length))
+        if not failed and root.diagonal().min() > max(1e-3, 1e-6 * root.diagonal().max()):
+            step = torch.cholesky_solve(gradient[:, None], root)[:, 0]
+            return Mode(mode(length * step), torch.linalg.solve_triangular(root.T, mode.factor, upper=True, left=False))
+    curvatures, axes = torch.linalg.eigh(precision)
+    # A direction that is flat to rounding is improper, and widening it would never end.
+    flat = curvatures.abs() < 1e-13 * curvatures.abs().max()
+    curvatures = torch.where(flat, 1, curvatures.abs().clamp(min=1e-6))
+    step = axes @ (gradient @ axes / curvatures)
+    return Mode(mode(length * step), mode.factor @ (axes * curvatures ** (-length / 2)) @ axes.T)

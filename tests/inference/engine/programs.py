@@ -130,6 +130,8 @@ STRUCTURED = {
     "addmm": lambda x, y: torch.addmm(y, x, TALL[:6], beta=0.5, alpha=2) + torch.addmv(x[0], TALL[6:12], y[1]),
     "baddbmm": lambda x, y: torch.baddbmm(y[None], x[None], TALL[None, :6])[0],
     "cholesky": lambda x, y: torch.linalg.cholesky(tame(x) @ tame(x).T + EYE),
+    "inverse": lambda x, y: torch.cholesky_inverse((tame(x) + 11 * EYE).tril()),
+    "windows": lambda x, y: x.flatten().unfold(0, 6, 2)[:6] * y,
     "solve": lambda x, y: torch.linalg.solve_triangular(tame(x) + 11 * EYE, tame(y), upper=True),
 }
 OPERATIONS = ELEMENTWISE | STRUCTURED

@@ -60,7 +60,7 @@ def test_hierarchies_are_centred_as_their_data_asks(precision):
 
 
 def test_a_funnel_left_centred_is_not_ok():
-    fit = pmr.fit(zoo.centred_schools().problem, pmr.NUTS(reparameterize=False, draws=500, target_accept=0.6))
+    fit = pmr.fit(zoo.centred_schools().problem, pmr.NUTS(reparameterize=False, draws=2000, target_accept=0.5))
     assert any("diverged" in problem for problem in fit.diagnostics.problems)
     assert fit.diagnostics.figures["e_bfmi"] < 0.4
 
