@@ -14,7 +14,7 @@ from pyrometer.density.tails import SOURCES, Tails
 
 Widening = Literal["none", "mixed", "all"]
 _UNTOUCHED = {"get", "set", "size", "dim", "len", "numel", "requires_grad", "grad", "backward", "is_floating_point"}
-_NUMBERS = (int, float)
+_PLAIN = {int, float, bool, slice, type(None), torch.Size, torch.dtype}
 _IN_PLACE = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__ipow__"}
 _PRODUCTS = {"matmul", "rmatmul", "mm", "mv", "bmm", "dot", "inner", "linear", "einsum", "tensordot"}
 _BLANKS = {"zeros", "ones", "empty", "full", "float"}  # through which a latent could pass into float32
@@ -48,14 +48,9 @@ class Arithmetic(TorchFunctionMode):
         kwargs, (name, in_place, notable) = kwargs or {}, _named(getattr(func, "__name__", ""))
         if name in _UNTOUCHED:
             return func(*args, **kwargs)
-        if not (notable or kwargs or self.absorbing):
-            for arg in args:  # most calls need nothing, and a long loop makes thousands
-                if type(arg) not in _NUMBERS and (
-                    getattr(arg, "dtype", None) is not torch.float64 or id(arg) in self.tails.splits
-                ):
-                    break
-            else:
-                return func(*args)
+        # Most calls need nothing, and a long loop makes thousands.
+        if not (notable or self.absorbing) and self._are_plain(args) and not (kwargs and _dtypes(kwargs.values())):
+            return func(*args, **kwargs)
         if in_place:
             if self.widening != "none" and args and getattr(args[0], "dtype", None) in (torch.float32, torch.float64):
                 args = _cast(args, args[0].dtype, (torch.float32, torch.float64))
@@ -69,6 +64,18 @@ class Arithmetic(TorchFunctionMode):
             left, right = (torch.as_tensor(each, device=result.device).isnan() for each in args)
             return torch.where(result.isnan() & ~(left | right), 0, result)
         return result
+
+    def _are_plain(self, args: Any) -> bool:
+        """Whether none is in float32 or has a split."""
+        for arg in args:
+            if type(arg) in _PLAIN:
+                continue
+            if isinstance(arg, Tensor):
+                if arg.dtype is torch.float32 or id(arg) in self.tails.splits:
+                    return False
+            elif not (isinstance(arg, (tuple, list)) and self._are_plain(arg)):
+                return False
+        return True
 
     def _widened(self, name: str, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         dtypes = _dtypes(args) | _dtypes(kwargs.values()) if kwargs else _dtypes(args)
@@ -98,10 +105,10 @@ class Noted(Messenger):
 
 @cache
 def _named(full: str) -> tuple[str, bool, bool]:
-    """An operation's bare name, whether it works in place, and whether it matters even on float64 alone."""
+    """An operation's bare name, whether it works in place, and whether it matters even with no float32 and no split."""
     name = full.strip("_").removeprefix("special_")
     in_place = full in _IN_PLACE or (full.endswith("_") and not full.endswith("__"))
-    return name, in_place, name in _BLANKS or name in SOURCES or name == "softmax"
+    return name, in_place, name in _BLANKS or name in SOURCES or name in _PRODUCTS or name in ("softmax", "clamp")
 
 
 def _dtypes(values: Any) -> set[torch.dtype]:

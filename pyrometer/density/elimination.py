@@ -80,17 +80,25 @@ class Elimination:
         spare = [len(variables) + dim for dim, plate in enumerate(plates) if plate not in needed]
         return PlatedFactor(table.sum(spare) if spare else table, variables, "".join(p for p in plates if p in needed))
 
-    def drawn(self) -> dict[str, PlatedFactor]:
-        """One joint draw: each variable's position in its support, for each row of its plates."""
+    def drawn(self, gumbels: Mapping[str, Tensor]) -> dict[str, PlatedFactor]:
+        """One joint draw: each variable's position in its support, for each row of its plates.
+
+        `gumbels` has standard Gumbel noise for each value of each variable in each row.
+        """
         drawn: dict[str, PlatedFactor] = {}
         for table, symbols, plates in reversed(self.steps):
-            for dim, other in enumerate(symbols[1:], 1):
-                index = aligned(drawn[other].table, drawn[other].plates, symbols + plates)
-                table = table.gather(dim, index.expand(*table.shape[:dim], 1, *table.shape[dim + 1 :]))
-            table = table.reshape(len(table), *table.shape[len(symbols) :])
-            gumbel = -(-torch.rand_like(table).log()).log()
-            drawn[symbols[0]] = PlatedFactor((table - table.amax(0) + gumbel).argmax(0), "", plates)
+            for dim in range(len(symbols) - 1, 0, -1):
+                index = aligned(drawn[symbols[dim]].table, drawn[symbols[dim]].plates, plates)
+                table = _chosen(table, dim, index)
+            noise = gumbels[symbols[0]]
+            noise = noise if noise.shape == table.shape else noise.reshape(table.shape)
+            drawn[symbols[0]] = PlatedFactor((table - table.amax(0) + noise).argmax(0), "", plates)
         return drawn
+
+
+def _chosen(table: Tensor, dim: int, index: Tensor) -> Tensor:
+    """The entries at `index` along `dim`, after which come the plates that `index` has."""
+    return table.gather(dim, index.expand(*table.shape[:dim], 1, *table.shape[dim + 1 :])).squeeze(dim)
 
 
 def _added(factors: Sequence[PlatedFactor], symbols: str) -> Tensor:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
+from math import prod
 from typing import Any
 
 import pyro.distributions as dist
@@ -77,11 +78,11 @@ def as_numbers(fn: Any, value: Any) -> Any:
 
 
 def _filled(value: Tensor, mask: Tensor | bool, event_dim: int) -> Tensor:
-    """Masked-out NaNs replaced by another observation: masking a NaN's density leaves its gradient NaN."""
+    """Masked-out NaNs replaced by another observation, or 1: masking a NaN's density leaves its gradient NaN."""
     if not value.is_floating_point() or not value.numel():
         return value
     unused = ~torch.as_tensor(mask, device=value.device)[(..., *[None] * event_dim)]
-    return torch.where(value.isnan() & unused, value.nanmedian(), value)
+    return torch.where(value.isnan() & unused, value.nanmedian().nan_to_num(1), value)
 
 
 class Joint:
@@ -152,19 +153,28 @@ class Joint:
         scale, elimination = self._eliminated()
         return self.rest + scale * elimination.total
 
-    def drawn(self) -> dict[str, Tensor]:
+    def drawn(self, uniforms: Tensor | None = None) -> dict[str, Tensor]:
         """The enumerated sites, drawn together from the tables that `summed` sums. Each is (*plates, *event).
 
+        `uniforms` are the random numbers to use, of which each site takes its `noise_size`.
         Pyro's `infer_discrete` would make tables of its own, with no scales and no regard for supports.
         """
-        drawn, values = self._eliminated()[1].drawn() if self.factors else {}, {}
+        drawn, values = {}, {}
+        if self.factors:
+            sizes = [noise_size(site, _count(site)) for site in self.discrete.values()]
+            uniforms = torch.rand_like(self.rest.expand(sum(sizes))) if uniforms is None else uniforms[: sum(sizes)]
+            gumbels = (-(-uniforms.log()).log()).split(sizes)
+            drawn = self._eliminated()[1].drawn(
+                dict(zip(map(self._variable, self.discrete.values()), gumbels, strict=True))
+            )
         for name, site in self.discrete.items():
             options, found = _options(site), drawn.get(self._variable(site))
             if found is None:  # it has only one value
                 index = options.new_zeros([frame.size for frame in _frames(site)], dtype=torch.long)
             else:
                 index = aligned(found.table, found.plates, self._plates(site))
-            values[name] = options[index.flatten()].reshape(index.shape + options.shape[1:])
+            is_range = type(site["fn"]) is dist.Categorical  # whose values are their own positions
+            values[name] = index if is_range else options[index.flatten()].reshape(index.shape + options.shape[1:])
         return values
 
     def _plates(self, site: Site) -> str:
@@ -198,6 +208,11 @@ class Joint:
 def _frames(site: Site) -> list[Any]:
     frames = [frame for frame in site["cond_indep_stack"] if frame.vectorized and frame.size > 1]
     return sorted(frames, key=lambda frame: frame.dim)
+
+
+def noise_size(site: Site, count: int) -> int:
+    """How many random numbers it takes to draw a discrete site that has `count` values."""
+    return count * prod(frame.size for frame in _frames(site))
 
 
 def _count(site: Site) -> int:

@@ -14,6 +14,7 @@ from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 from torch.distributions import Transform, constraints
 
+from pyrometer.collector import uncollected
 from pyrometer.density.influence import Influence
 from pyrometer.density.joint import Site, as_numbers, is_deterministic, is_reparameterised, log_prob, sample_sites
 from pyrometer.density.supports import (
@@ -283,6 +284,7 @@ def _childless(found: Prototype, run: Callable[[], Any]) -> dict[str, Tensor]:
     return {name: found.discrete[name]["value"] for name in sorted(counts - influence.escaped)}
 
 
+@uncollected()
 def prototype(run: Callable[[], Any], dtype: torch.dtype | None, device: torch.device) -> Prototype:
     """Run the model with its latents in `dtype`; or, given None, each in its distribution's own."""
     with dist.validation_enabled(_NOT_ASKED_FOR), torch.enable_grad():

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from copy import copy
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -13,9 +14,10 @@ from pyro.poutine.messenger import Messenger
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from pyrometer.collector import uncollected
 from pyrometer.density.arithmetic import Arithmetic, Noted, Widening
 from pyrometer.density.coordinates import Coordinates
-from pyrometer.density.joint import Joint, Site, log_prob, sample_sites
+from pyrometer.density.joint import Joint, Site, log_prob, noise_size, sample_sites
 from pyrometer.density.plates import handed, rows
 from pyrometer.density.prototype import Prototype, prototype
 from pyrometer.density.substitute import Substitute
@@ -158,17 +160,28 @@ class Space(Coordinates):
             transforms = {name: to_support(tracer.trace.nodes[name]["fn"]) for name in transforms}
         return torch.cat([transform.inv(values[name]).flatten().double() for name, transform in transforms.items()])
 
-    def complete(self, values: Mapping[str, Tensor], wanted: list[str]) -> dict[str, Tensor]:
-        """`values`, with the `wanted` deterministic sites, and the missing discrete ones drawn given the rest."""
+    def complete(
+        self, values: Mapping[str, Tensor], wanted: list[str], uniforms: Tensor | None = None
+    ) -> dict[str, Tensor]:
+        """`values`, with the `wanted` deterministic sites, and the missing discrete ones drawn given the rest.
+
+        `uniforms`, if given, are the `noise_size` random numbers that they are drawn by.
+        """
         values, missing = dict(values), [name for name in self.discrete if name not in values]
         if missing:
             with poutine.block(), rows():
-                drawn = Joint(self.trace(Substitute(self, torch.zeros(0, device=self.device), given=values))).drawn()
+                drawn = Joint(self.trace(Substitute(self, torch.zeros(0, device=self.device), given=values))).drawn(
+                    uniforms
+                )
             values |= {name: drawn[name].reshape(self.discrete[name]["value"].shape) for name in missing}
         if wanted:
             sites = self._sites(poutine.condition(self.call, data=values))
             values |= {name: sites[name]["value"] for name in wanted}
         return values
+
+    @cached_property
+    def noise_size(self) -> int:
+        return sum(noise_size(site, len(site["fn"].enumerate_support(False))) for site in self.discrete.values())
 
     def _sites(self, run: Callable[[], Any]) -> Any:
         with poutine.block(), rows():
@@ -196,6 +209,7 @@ class Space(Coordinates):
             self.faults[summed] = self._enumeration_fault(summed) if self.discrete else None
         return self.faults[summed]
 
+    @uncollected()
     def _enumeration_fault(self, summed: bool) -> str | None:
         if bounded := sorted(self.prototype.switching & self.latents.keys()):
             return f"the support of {bounded[0]!r} depends on them"
@@ -203,12 +217,11 @@ class Space(Coordinates):
             drawn = {name: site["value"] for name, site in self.discrete.items()}
             supports = {name: _support(site) for name, site in self.discrete.items()}
             exact = all(latent.dtype == torch.float64 for latent in self.latents.values()) and self.widening != "none"
-            with poutine.block(), rows():
+            with poutine.block(), rows(), torch.no_grad():
                 # Where the density is least extreme, its rounding hides least.
                 places = self.anywhere(), self.from_priors(self.anywhere()[None])[0]
-                flat = min(
-                    places, key=lambda at: self.log_density(Substitute(self, at, given=drawn)).abs().nan_to_num().item()
-                )
+                levels = [Joint(self.trace(Substitute(self, at, given=drawn))).summed() for at in places]
+                flat, level = min(zip(places, levels, strict=True), key=lambda pair: pair[1].abs().nan_to_num().item())
                 joint = Joint(self.trace(Substitute(self, flat)))
                 # A model that takes, say, z.max() is right at some values, so one draw would not show it.
                 for given in (
@@ -218,7 +231,9 @@ class Space(Coordinates):
                         for kind in range(4)
                     ),
                 ):
-                    direct = Joint(self.trace(Substitute(self, flat, given=given))).summed()
+                    direct = (
+                        level if given is drawn else Joint(self.trace(Substitute(self, flat, given=given))).summed()
+                    )
                     weighted = joint.weighted({n: _one_hot(given[n], supports[n], self.discrete[n]) for n in given})
                     if direct.isfinite() and not torch.isclose(
                         weighted, direct, rtol=1e-8 if exact else 1e-5, atol=1e-4

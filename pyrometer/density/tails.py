@@ -203,9 +203,10 @@ class Tails:
         """Torch keeps a probability an epsilon from 0 and 1, which makes every rarer event equally likely."""
         limits, least, split = torch.finfo(chance.dtype), least_probability(chance.dtype), self.of(chance)
         self.bare += [] if split else [chance]
+        nudge = self.nudge  # holding `self` would make a cycle of all the run's tensors
 
         def parts() -> Parts:
-            left = (1 - split.parts()[0]) - split.parts()[1] if split else (1 - chance) + self.nudge
+            left = (1 - split.parts()[0]) - split.parts()[1] if split else (1 - chance) + nudge
             return _switched(chance > 0.5, 1, -left.clamp(min=least), chance.clamp(min=least))
 
         # A constant ceiling would stay in compiled code, which computes in float64.

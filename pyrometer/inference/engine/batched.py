@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from pyrometer.collector import uncollected
-from pyrometer.inference.engine.compiler import Compiled, listed
+from pyrometer.inference.engine.compiler import Compiled, IRModule, listed
 from pyrometer.inference.engine.graph import Graph, Untraceable
 from pyrometer.inference.engine.noise import Supply, surveyed
 from pyrometer.inference.engine.packed import Layout, Packed, Staged
@@ -28,7 +28,7 @@ _UNFAITHFUL = "its trace gave other values than the model itself"
 
 
 @dataclass
-class _Candidate:
+class Candidate:
     """A trace, while it is being checked."""
 
     graph: Graph
@@ -66,7 +66,7 @@ class Batched:
         self.tier, self.reason, self.work, self.lanes = "plain", "", 0, 0
         self._plain = Plain(fn)
         self._program: Program | None = None
-        self._watched: _Candidate | None = None
+        self._watched: Candidate | None = None
         self.supply: Supply | None = None
 
     def __call__(self, *args: Tensor | Packed, chains: int = 0) -> Packed:
@@ -138,7 +138,7 @@ class Batched:
             if compiled and not self.checked:
                 return self._use(compiled)
             alone = foreign_state() == untouched  # or else another thread is drawing too
-            candidate = _Candidate(graph, compiled, [each.clone() for each in of_chain(inputs, chain)])
+            candidate = Candidate(graph, compiled, [each.clone() for each in of_chain(inputs, chain)])
             program = self._fastest(candidate, inputs, range(chains)[::-1])
             if alone and foreign_state() != untouched:
                 raise Untraceable("it draws random numbers by NumPy or Python, which a trace would freeze")
@@ -159,7 +159,7 @@ class Batched:
     def _trace_at(self, flats: list[Tensor], chains: int, chain: int) -> tuple[Graph, list[Tensor]]:
         def traced(inputs: list[Tensor]) -> tuple[Graph, list[Tensor]]:
             with self._plain.reseeding.undone():
-                return trace(self._plain.flat, of_chain(inputs, chain), [each.ndim == 2 for each in inputs]), inputs
+                return self._record(of_chain(inputs, chain), [each.ndim == 2 for each in inputs]), inputs
 
         try:
             return traced(flats)
@@ -168,12 +168,23 @@ class Batched:
             self.supply = Supply(counts) if any(counts) else None
             return traced(self._with_noise(flats, chains))
 
-    def _fastest(self, candidate: _Candidate, inputs: list[Tensor], order: Sequence[int]) -> Program:
+    def _record(self, inputs: list[Tensor], varying: list[bool]) -> Graph:
+        return trace(self._plain.flat, inputs, varying)
+
+    def _unrolled(self, candidate: Candidate, inputs: list[Tensor]) -> Graph:
+        """Its graph, as the traced tier can run it."""
+        return candidate.graph
+
+    def _listed(self, graph: Graph, chains: int) -> IRModule:
+        return listed(graph, chains, self.few)
+
+    def _fastest(self, candidate: Candidate, inputs: list[Tensor], order: Sequence[int]) -> Program:
         """The fastest tier that matches `fn` on the first few chains in `order` at which it does not raise."""
         graph, compiled = candidate.graph, candidate.compiled
         probes = self._probes(graph, inputs, order)
         got = probes.run(compiled) if compiled else None
         if got is None or not probes.roughly(got):
+            graph = self._unrolled(candidate, inputs)
             traced = Traced(graph)
             attempt, got = got, probes.run(traced)
             if not probes.roughly(got):
@@ -185,7 +196,9 @@ class Batched:
                 if not exact.roughly(attempt) and not exact.but_for_cancellation(attempt, dithered):
                     compiled, self.reason = None, "its compiled code gave other values than its trace"
         # One chain at a time, the trace runs the function's own kernels, and so rounds as it does.
-        if not probes.closely(got) and not probes.closely(probes.run(Traced(graph).in_turn)):
+        if not probes.closely(got) and not probes.closely(
+            probes.run(Traced(self._unrolled(candidate, inputs)).in_turn)
+        ):
             raise Untraceable(_UNFAITHFUL)
         # Float32's tolerance is wide enough to hide a draw from a generator that the tracer cannot see.
         if probes.dtype == torch.float32 and not inputs[0].is_cuda and not probes.to_rounding(got):
@@ -204,12 +217,10 @@ class Batched:
     def _probes(self, graph: Graph, inputs: list[Tensor], order: Sequence[int]) -> Probes:
         results = self._plain.first_results(inputs, order, _PROBES)
         chains = list(results)
-        dtypes = {output.buffer.dtype for call in graph.calls for output in call.outputs}
-        dtype = torch.float32 if torch.float32 in dtypes else torch.float64
         picked = [torch.stack([each[:, c] for c in chains], 1) if each.ndim == 2 else each for each in inputs]
-        return Probes(picked, torch.stack(list(results.values()), 1), self._plain.gives, dtype, graph.catches)
+        return Probes(picked, torch.stack(list(results.values()), 1), self._plain.gives, graph.dtype, graph.catches)
 
-    def _watch(self, candidate: _Candidate, probes: Probes, got: Tensor) -> None:
+    def _watch(self, candidate: Candidate, probes: Probes, got: Tensor) -> None:
         """Keep the candidate if part of its result is still unchecked, as when every probe overflowed."""
         unseen = got.new_ones(len(got), dtype=torch.bool) if candidate.unseen is None else candidate.unseen
         for chain, compared in enumerate(probes.compared(got).t()):
@@ -218,7 +229,7 @@ class Batched:
         candidate.unseen = unseen
         self._watched = candidate if self.checked and unseen.any() else None
 
-    def _checked_again(self, candidate: _Candidate, inputs: list[Tensor], flat: Tensor) -> Program | None:
+    def _checked_again(self, candidate: Candidate, inputs: list[Tensor], flat: Tensor) -> Program | None:
         """A slower program, if `flat` has values of unchecked elements and they are wrong."""
         assert candidate.unseen is not None
         telling = (flat.isfinite() & candidate.unseen[:, None]).any(0).tolist()
@@ -242,7 +253,7 @@ class Batched:
             self.reason = 'engine="traced" was asked for' if device.type == "cpu" else "it runs on a GPU"
             return None
         try:
-            return Compiled(listed(graph, chains, self.few))
+            return Compiled(self._listed(graph, chains))
         except (RuntimeError, OSError) as error:
             self.reason = f"compiling it failed ({error})"
             return None

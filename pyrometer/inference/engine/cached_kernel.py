@@ -32,14 +32,14 @@ class CachedKernel(Batched):
         shapes = [
             (layout.kind, layout.fields, flat.ndim) for layout, flat in zip(self._plain.takes, flats, strict=True)
         ]
-        setting = (_edition(), torch.__version__, torch.get_default_dtype(), torch.get_num_threads() > 1)
+        setting = (edition(), torch.__version__, torch.get_default_dtype(), torch.get_num_threads() > 1)
         key = f"{setting} {self.fn.__module__}.{self.fn.__qualname__} {shapes} {chains}"
-        if _edition() and (recalled := self._recalled(key)):
+        if edition() and (recalled := self._recalled(key)):
             return recalled
         with torch.random.fork_rng([]):  # a seed must give the same draws, whatever the cache holds
             program = super()._choose(flats, chains)
         self.forget_noise()
-        if _edition() and isinstance(program, Compiled):
+        if edition() and isinstance(program, Compiled):
             self._keep(key, program.ir_module)
         return program
 
@@ -70,7 +70,7 @@ class CachedKernel(Batched):
 
 
 @cache
-def _edition() -> str:
+def edition() -> str:
     """Which source this is. Empty if it has changed on the disk since this process read it."""
     folder = Path(__file__).parents[2]
     try:

@@ -17,12 +17,18 @@ _READS = {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tens
 _READS |= {Tensor.data_ptr, Tensor.untyped_storage, Tensor.storage, Tensor.__reduce_ex__, Tensor.apply_, Tensor.map_}
 _FROM_LISTS = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor, Tensor.new)
 _QUANTILES = {torch.quantile, torch.nanquantile, Tensor.quantile, Tensor.nanquantile}
-_BACKWARD = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
+BACKWARD = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
+_WATCHED = {*_READS, *_FROM_LISTS, *_QUANTILES, *BACKWARD, Tensor.__getitem__, F.one_hot, Tensor.register_hook}
 
 
 def tensors(values: Sequence[Any]) -> list[Tensor]:
-    items = [item for value in values for item in (value if isinstance(value, list | tuple) else [value])]
-    return [item for item in items if isinstance(item, Tensor)]
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, (list, tuple)):
+            found += [item for item in value if isinstance(item, Tensor)]
+    return found
 
 
 class NoEscape(TorchFunctionMode):
@@ -33,9 +39,9 @@ class NoEscape(TorchFunctionMode):
         self.recorder = recorder
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func not in _WATCHED or self.recorder.busy:
+            return func(*args, **kwargs) if kwargs else func(*args)
         kwargs = kwargs or {}
-        if self.recorder.busy:
-            return func(*args, **kwargs)
         if func is Tensor.__getitem__ and (indices := self._scalar_lookup(*args)):
             return torch.ops.aten.index(args[0], indices)
         if func is F.one_hot and (classes := [*args, *kwargs.values(), -1][1]) > 0 and self.recorder.tracks(args[0]):
@@ -44,7 +50,7 @@ class NoEscape(TorchFunctionMode):
             return (labels[..., None] == torch.arange(classes, device=labels.device)).long()
         if func in _QUANTILES and isinstance(q := kwargs.get("q", args[1:2] and args[1]), Tensor):
             self.recorder.require_within(q.detach(), 0, 1)  # torch skips this check under a dispatch mode
-        if func in _BACKWARD:
+        if func in BACKWARD:
             return self._backward(func, args, kwargs)
         if func is Tensor.register_hook:
             return func(args[0], self._watched(*args[1:], **kwargs))
@@ -59,6 +65,7 @@ class NoEscape(TorchFunctionMode):
         """A mode is off inside the function that it handles, so it is put back around each `backward` in Python."""
         hooks = []
         for node in _python_nodes(tensors(args[:1])):
+            self.recorder.runs_python = True
             hooks += [node.register_prehook(self._resume), node.register_hook(self._pause)]
         try:
             return func(*args, **kwargs)
@@ -81,6 +88,8 @@ class NoEscape(TorchFunctionMode):
 
     def _scalar_lookup(self, base: Tensor, index: Any) -> list[Tensor | None] | None:
         """`means[z]` for a scalar z, as a list of indices. Torch would turn z into a Python int."""
+        if type(index) is int:
+            return None
         parts = list(index) if isinstance(index, tuple) else [index]
         scalars = [part for part in tensors(parts) if not part.ndim and part.dtype == torch.int64]
         if not any(self.recorder.tracks(scalar) for scalar in scalars):

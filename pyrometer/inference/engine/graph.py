@@ -159,6 +159,8 @@ class Graph:
     output: View
     guarded: bool = False  # the output is all NaN where one of torch's checks would have failed
     catches: bool = False  # the function might have handled an operation's exception
+    dtype: torch.dtype = torch.float64  # the least precise that it computes in
+    is_rolled: bool = False
 
     @cached_property
     def constants(self) -> list[Buffer]:

@@ -12,8 +12,9 @@ from torch import Tensor
 
 from pyrometer.inference.engine.compiler.random import drawn
 from pyrometer.inference.engine.counts import count
+from pyrometer.inference.engine.schemas import materialised, schema_of
 from pyrometer.inference.engine.seeding import marked, own_state
-from pyrometer.inference.engine.tracer import Interceptor, in_schema_order, is_random, materialised, repeating
+from pyrometer.inference.engine.tracer import Interceptor, repeating
 
 _BLOCK = 1 << 14  # random numbers are drawn this many at a time, to spread the cost of the call
 _GAMMA_TRIES = 6  # each is accepted at least 95% of the time, so all six fail once in 60 million
@@ -46,13 +47,13 @@ class Noise(Interceptor):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not is_random(op):
+        if not schema_of(op).is_random:
             return op(*materialised(op, args), **kwargs)
         self.draws += 1
         if self._is_seeded(op, args, kwargs):
             with repeating():
                 return op(*args, **kwargs)
-        name, ordered = op.overloadpacket.__name__, in_schema_order(op, args, kwargs)
+        name, ordered = op.overloadpacket.__name__, schema_of(op).ordered(args, kwargs)
         if name in ("rand", "randn"):
             options = {key: kwargs.get(key) for key in ("dtype", "device")}
             ordered = [torch.empty(args[0], **options)]

@@ -29,6 +29,7 @@ class Plain:
         self.fn, self.has_returned = fn, False
         self.seeded: set[int] = set()  # as `Noise` takes it
         self.reseeding = Reseeding()
+        self.ready: dict[int, Tensor] = {}  # results that are already known for the next inputs, by chain
 
     def __call__(self, inputs: Sequence[Tensor], chains: int, strict: bool) -> Tensor:
         """Idle chains get NaNs for no work. So do those that fault, unless `strict` or `fn` has never returned."""
@@ -53,7 +54,7 @@ class Plain:
 
     def one(self, inputs: Sequence[Tensor], chain: int) -> Tensor:
         with self.reseeding.undone():
-            result = self.flat(*of_chain(inputs, chain))
+            result = self.ready.pop(chain) if chain in self.ready else self.flat(*of_chain(inputs, chain))
         self.has_returned = True
         return result
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from pyrometer.inference.engine.graph import WRITE, Buffer, Call, Graph, View
-from pyrometer.inference.engine.tracer import by_schema
+from pyrometer.inference.engine.schemas import by_schema
 
 EVERY_CHAIN = -1
 _UNTAGGED_POINTWISE = ("_standard_gamma_grad", "_dirichlet_grad")  # which do not broadcast, either

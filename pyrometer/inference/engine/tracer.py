@@ -9,23 +9,20 @@ in a process costs more than most whole fits.
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from pyrometer.inference.engine.escapes import BRANCHES, NoEscape, tensors
 from pyrometer.inference.engine.graph import WRITE, Buffer, Call, Graph, Untraceable, View
-from pyrometer.inference.engine.guards import GUARDED, Guards, may_be_caught
+from pyrometer.inference.engine.guards import Guards, may_be_caught
+from pyrometer.inference.engine.schemas import by_schema, materialised, schema_of
 
 aten = torch.ops.aten
-_SHAPE_ONLY = {"empty_like", "full_like", "ones_like", "zeros_like", "is_same_size"}
-_SHAPE_ONLY |= {"new_empty", "new_empty_strided", "new_full", "new_ones", "new_zeros"}
-_SHAPE_ONLY |= {"rand_like", "randn_like", "randint_like"}
-_FUSED = ("convolution", "rnn", "lstm", "grid_sampler", "attention")
-_NEVER_RAISE = {"sum", "cat", "stack", "mv", "mm", "dot", "_to_copy", "select_backward", "slice_backward"}
+_LARGE = 1024  # elements
 _repeating = ContextVar("repeating", default=False)
 
 
@@ -41,18 +38,24 @@ class Interceptor(TorchDispatchMode):
         return False
 
 
-def trace(fn: Callable[..., Tensor], inputs: Sequence[Tensor], varying: Sequence[bool]) -> Graph:
+def trace(
+    fn: Callable[..., Tensor], inputs: Sequence[Tensor], varying: Sequence[bool], recorder: "Recorder | None" = None
+) -> Graph:
     """The graph of `fn(*inputs)`. Inputs are flat; those not `varying` will be the same for all chains."""
-    recorder = Recorder()
+    recorder = recorder or Recorder()
     inputs = [value.clone() for value in inputs]
     buffers = [recorder.track(value, varies).buffer for value, varies in zip(inputs, varying, strict=True)]
     with NoEscape(recorder), recorder:
         output = recorder.guards.applied(fn(*inputs))
     if recorder.refusal:  # the function caught it, so this is the record of its handler
         raise recorder.refusal
-    return Graph(
+    graph = Graph(
         buffers, recorder.calls, recorder.view(output), bool(recorder.guards.faults), recorder.catches
     ).pruned()
+    del recorder.guards  # or their cycle would leave all the run's tensors to the garbage collector
+    if any(output.buffer.dtype == torch.float32 for call in graph.calls for output in call.outputs):
+        graph.dtype = torch.float32
+    return graph
 
 
 @contextmanager
@@ -65,53 +68,13 @@ def repeating() -> Iterator[None]:
         _repeating.reset(token)
 
 
-def materialised(op: Any, args: Sequence[Any]) -> Sequence[Any]:
-    """Autograd's symbolic zeros have no memory. Below a dispatch mode, arithmetic with a number would read it."""
-    if op._overloadname == "Scalar" and isinstance(args[0], Tensor) and args[0]._is_zerotensor():
-        return torch.zeros(args[0].shape, dtype=args[0].dtype, device=args[0].device), *args[1:]
-    return args
+def storage_key(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata if tensor.layout is torch.strided else id(tensor)
 
 
-def in_schema_order(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
-    return [*args, *(kwargs.get(name, default) for name, default in _defaults(op)[len(args) :])]
-
-
-@cache
-def _is_composite(op: Any) -> bool:
-    keys = torch._C.DispatchKey
-    return op.has_kernel_for_dispatch_key(keys.CompositeImplicitAutograd) and not op.has_kernel_for_dispatch_key(
-        keys.CPU
-    )
-
-
-@cache
-def _defaults(op: Any) -> list[tuple[str, Any]]:
-    return [(each.name, each.default_value) for each in op._schema.arguments]
-
-
-@cache
-def is_random(op: Any) -> bool:
-    return torch.Tag.nondeterministic_seeded in op.tags
-
-
-@cache
-def _reads_no_values(op: Any) -> bool:
-    return op.is_view or torch.Tag.inplace_view in op.tags or op.overloadpacket.__name__ in _SHAPE_ONLY
-
-
-@cache
-def _may_raise(op: Any) -> bool:
-    return op.overloadpacket.__name__ not in _NEVER_RAISE and torch.Tag.pointwise not in op.tags
-
-
-def by_schema(op: Any, ordered: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
-    """The inverse of `in_schema_order`."""
-    named = list(zip(op._schema.arguments, ordered, strict=True))
-    return [arg for each, arg in named if not each.kwarg_only], {e.name: arg for e, arg in named if e.kwarg_only}
-
-
-def _key(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)
+def flattened(tensor: Tensor) -> Tensor:
+    """The whole of its storage."""
+    return tensor.detach().as_strided((tensor.untyped_storage().nbytes() // tensor.element_size(),), (1,), 0)
 
 
 class Recorder(Interceptor):
@@ -122,6 +85,7 @@ class Recorder(Interceptor):
         self.alive: list[Any] = []  # a freed storage's key could be used again
         self.guards = Guards(self.tracks, self.view)
         self.busy = self.catches = False
+        self.runs_python = False  # in its backward pass
         self.refusal: Exception | None = None
 
     def refused(self, error: Exception) -> Exception:
@@ -133,26 +97,29 @@ class Recorder(Interceptor):
         return self.guards.within(value, low, high)
 
     def tracks(self, tensor: Tensor) -> bool:
-        buffer = self.buffers.get(_key(tensor))
+        buffer = self.buffers.get(storage_key(tensor))
         return buffer is not None and buffer.data is None
 
     def track(self, tensor: Tensor, varying: bool) -> View:
         """Give the tensor's storage a new buffer."""
-        if tensor.layout != torch.strided or tensor.is_complex():
+        dtype = tensor.dtype
+        if tensor.layout is not torch.strided or dtype.is_complex:
             raise Untraceable("it makes sparse or complex tensors from latents")
         storage = tensor.untyped_storage()
-        self.alive.append(storage)
-        self.buffers[_key(tensor)] = Buffer(storage.nbytes() // tensor.element_size(), tensor.dtype, varying)
-        return self.view(tensor)
+        buffer = self.buffers[storage._cdata] = Buffer(storage.nbytes() // dtype.itemsize, dtype, varying)
+        self.alive.append(storage if buffer.size < _LARGE else StorageWeakRef(storage))
+        return View(buffer, tuple(tensor.shape), tensor.stride(), tensor.storage_offset())  # type: ignore[arg-type]
 
     def view(self, tensor: Tensor) -> View:
-        if _key(tensor) not in self.buffers:
-            constant = self.track(tensor, varying=False).buffer
-            constant.data = tensor.detach().as_strided((constant.size,), (1,), 0)
-        buffer = self.buffers[_key(tensor)]
-        if buffer.dtype != tensor.dtype:
+        buffer = self.buffers.get(storage_key(tensor)) or self._constant(tensor)
+        if buffer.dtype is not tensor.dtype:
             raise Untraceable("it reads one storage as two dtypes")
-        return View(buffer, tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
+        return View(buffer, tuple(tensor.shape), tensor.stride(), tensor.storage_offset())  # type: ignore[arg-type]
+
+    def _constant(self, tensor: Tensor) -> Buffer:
+        buffer = self.track(tensor, varying=False).buffer
+        buffer.data = flattened(tensor)
+        return buffer
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         was_busy, self.busy = self.busy, True
@@ -165,24 +132,28 @@ class Recorder(Interceptor):
             self.busy = was_busy
 
     def _dispatch(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        name = op.overloadpacket.__name__
-        if is_random(op):
-            given = [] if name in _SHAPE_ONLY else tensors([*args, *kwargs.values()])
+        schema = schema_of(op)
+        if schema.is_random:
+            given = [] if schema.reads_shapes_only else tensors([*args, *kwargs.values()])
             if not _repeating.get() or any(map(self.tracks, given)):
-                raise Random(f"it draws random numbers by {name}")
-        if _is_composite(op):  # it arrives whole from another mode, and may copy although it is marked as a view
+                raise Random(f"it draws random numbers by {schema.name}")
+        if schema.is_composite:  # it arrives whole from another mode, and may copy although it is marked as a view
             with self:
                 return op.decompose(*args, **kwargs)
-        if _reads_no_values(op):
+        if schema.is_view:
             return op(*args, **kwargs)
-        tracked = any(self.tracks(tensor) for tensor in tensors([*args, *kwargs.values()]))
-        if op._schema.is_mutable:
+        tracked = not schema.reads_shapes_only and any(map(self.tracks, tensors([*args, *kwargs.values()])))
+        if schema.is_mutable and not schema.reads_shapes_only:
             return self._mutate(op, args, kwargs, tracked)
-        return self._record(op, args, kwargs) if tracked else op(*args, **kwargs)
+        return self._record(op, args, kwargs) if tracked else self._untracked(op, args, kwargs)
+
+    def _untracked(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        return op(*args, **kwargs)
 
     def _record(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        name = op.overloadpacket.__name__
-        if _may_raise(op):
+        schema = schema_of(op)
+        name = schema.name
+        if schema.may_raise:
             self._note_handlers()
         if name == "_linalg_check_errors":
             return self._require_factorised(args[0])
@@ -190,16 +161,17 @@ class Recorder(Interceptor):
             with self:
                 self.guards.forbid(~args[0])
             return torch.ones((), dtype=torch.bool)
-        if any(kind in name for kind in _FUSED):
+        if schema.is_fused:
             raise Untraceable(f"its time goes to torch's own {name} kernel, which tracing cannot speed up")
-        self._refuse_dynamic(op, args)
+        if schema.is_dynamic:
+            self._refuse_dynamic(op, args)
         if kwargs.get("check_errors"):
             result = self._record(op, args, kwargs | {"check_errors": False})
             self._require_factorised(result[-1])
             return result
-        ordered = in_schema_order(op, args, kwargs)
-        if name in GUARDED:
-            named = {key: arg for (key, _), arg in zip(_defaults(op), ordered, strict=True)}
+        ordered = schema.ordered(args, kwargs)
+        if schema.is_guarded and (name != "div" or kwargs):  # a true quotient never raises
+            named = dict(zip(schema.names, ordered, strict=True))
             with self:
                 harmless = self.guards.harmless(name, named)
             if harmless:
@@ -215,9 +187,10 @@ class Recorder(Interceptor):
         outputs = tensors([result])
         if not outputs:
             raise Untraceable(BRANCHES)
-        if _key(outputs[0]) not in {_key(tensor) for tensor in tensors(ordered)}:
-            call = Call(op, [self._argument(arg) for arg in ordered], [])
-            varying = any(view.buffer.varying for view in call.views())
+        call = Call(op, list(map(self._argument, ordered)), [])
+        read = [view[0] for view in call.views()]
+        if self.buffers.get(storage_key(outputs[0])) not in read:
+            varying = any(buffer.varying for buffer in read)
             call.outputs = [self.track(output, varying) for output in outputs]
             self.calls.append(call)
         return result
@@ -232,19 +205,18 @@ class Recorder(Interceptor):
             self.guards.forbid(info != 0)
 
     def _refuse_dynamic(self, op: Any, args: Sequence[Any]) -> None:
-        if torch.Tag.dynamic_output_shape in op.tags:
-            shaping = tensors(args)
-            if op is aten.index.Tensor:
-                shaping = [index for index in tensors(args[1:]) if index.dtype == torch.bool]
-            elif op is aten.masked_select.default:
-                shaping = [args[1]]
-            if any(self.tracks(tensor) for tensor in shaping):
-                raise Untraceable("the shape of one of its tensors depends on a latent's value")
+        shaping = tensors(args)
+        if op is aten.index.Tensor:
+            shaping = [index for index in tensors(args[1:]) if index.dtype == torch.bool]
+        elif op is aten.masked_select.default:
+            shaping = [args[1]]
+        if any(self.tracks(tensor) for tensor in shaping):
+            raise Untraceable("the shape of one of its tensors depends on a latent's value")
 
     def _argument(self, arg: Any) -> Any:
-        if isinstance(arg, list | tuple):
-            return [self._argument(item) for item in arg]
-        return self.view(arg) if isinstance(arg, Tensor) and arg.layout == torch.strided else arg
+        if isinstance(arg, Tensor):
+            return self.view(arg) if arg.layout is torch.strided else arg
+        return list(map(self._argument, arg)) if isinstance(arg, (list, tuple)) else arg
 
     def _mutate(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], tracked: bool) -> Any:
         name = op.overloadpacket.__name__
@@ -282,7 +254,7 @@ class Recorder(Interceptor):
 
     def _snapshot(self, tensor: Tensor) -> None:
         """Earlier calls keep a constant's present values, however it changes from here on."""
-        buffer = self.buffers.get(_key(tensor))
+        buffer = self.buffers.get(storage_key(tensor))
         if buffer is not None and buffer.data is not None:
             buffer.data = buffer.data.clone()
-            del self.buffers[_key(tensor)]
+            del self.buffers[storage_key(tensor)]

@@ -13,6 +13,7 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
+from pyrometer.collector import uncollected
 from pyrometer.density.joint import Joint, Site, log_prob, sample_sites
 from pyrometer.density.space import Space
 from pyrometer.density.supports import unwrapped
@@ -23,7 +24,8 @@ from pyrometer.inference.target.density import Target
 from pyrometer.inference.target.stalls import review_propriety
 
 _SAME = 0.01  # nats; a gap this small moves no mean by more than as many sds
-_MOST_POINTS, _MOST_EDGES = 24, 6  # runs of plain Pyro
+_FEWEST_POINTS, _MOST_POINTS, _MOST_EDGES = 4, 24, 6  # runs of plain Pyro
+_MOST_CALLS = 50_000  # to torch, in all the runs at points: a quarter of a second
 _STRIDE = 0.3  # of the gap between two draws, which is 1.4 sds
 _HALVINGS = 10  # to within a thousandth of a stride
 _NEGLIGIBLE = 3.0  # nats below the least likely draw
@@ -69,11 +71,13 @@ def _telling(target: Target, positions: Tensor, sample: Tensor) -> Tensor:
     ]
     spans = [span for span in target.space.spans.values() if span.stop > span.start]
     chosen = [(reach[span].max().item(), int(at[span][reach[span].argmax()])) for span in spans for reach, at in ends]
-    most = _MOST_POINTS if target.size <= 5000 else 4
+    most = min(_MOST_POINTS, max(_FEWEST_POINTS, _MOST_CALLS // max(target.calls, 1)))
+    most = most if target.size <= 5000 else _FEWEST_POINTS
     rows = list(dict.fromkeys(row for _, row in sorted(chosen, reverse=True)))[:most]
     return torch.cat([sample[:1], positions[rows].double()])
 
 
+@uncollected()
 def _plain(target: Target, position: Tensor, space: Space | None = None) -> PlainRun:
     try:
         with torch.no_grad():

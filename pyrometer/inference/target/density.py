@@ -1,6 +1,6 @@
 """A problem's log density and gradient, for many chains at once."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ from pyrometer.density.substitute import Substitute, comes_and_goes
 from pyrometer.diagnostics.findings import Diagnostics
 from pyrometer.errors import InputError, Unsupported
 from pyrometer.inference import budgets
-from pyrometer.inference.engine import Batched, Layout, Packed
+from pyrometer.inference.engine import Batched, Layout, Packed, Reusable
 from pyrometer.inference.engine.absorbing import Absorbing
 from pyrometer.inference.method import Context
 from pyrometer.inference.problem import Problem
@@ -84,7 +84,7 @@ def kept_sites(space: Space) -> tuple[list[str], Diagnostics]:
     return [name for name, size in sizes.items() if size <= _LARGEST_DETERMINISTIC], Diagnostics(notes=tuple(notes))
 
 
-def in_blocks(fn: Batched, flat: Tensor, size: int = 0) -> dict[str, Tensor]:
+def in_blocks(fn: Callable[[Tensor], Packed], flat: Tensor, size: int = 0) -> dict[str, Tensor]:
     """`fn` on each row of `flat`, a few hundred at a time; fewer if rows, or results of this `size`, are long."""
     block = max(8, min(512, 4_000_000 // max(flat.shape[1], size, 1) // 8 * 8))
     results = [fn(part) for part in flat.split(block)]
@@ -111,8 +111,8 @@ class Target:
         hierarchical = space.where(lambda latent: latent.hierarchical).double()
         self.hierarchical = hierarchical.nonzero()[:, 0][: None if recentre else 0]
         self.centring = Packed.shared(torch.ones_like(hierarchical))
-        self.evaluate = Batched(self._evaluate, context.engine)
-        self._sites = Batched(self._sites_at, context.for_checks().engine, strict=True)
+        self.evaluate: Batched = Reusable(self._evaluate, context.engine)
+        self._sites = Reusable(self._sites_at, context.for_checks().engine, strict=True)
         self._wanted, self.notes = kept_sites(space)
         if space.prototype.params:
             self.notes += Diagnostics(notes=(_FIXED_PARAMS,))
@@ -131,6 +131,11 @@ class Target:
     def work(self) -> int:
         """Roughly what one chain's gradient costs."""
         return self.evaluate.work // self.speed + (0 if self.is_fast else budgets.PLAIN_RUN)
+
+    @property
+    def calls(self) -> int:
+        """How many calls to torch one run in plain Pyro makes; or 0, if they were not counted."""
+        return self.evaluate.calls if isinstance(self.evaluate, Reusable) else 0
 
     @property
     def speed(self) -> int:
@@ -285,20 +290,26 @@ class Target:
             "logarithm at 0, and for NaN in the unused branch of a torch.where."
         )
 
-    def _sites_at(self, position: Tensor) -> dict[str, Tensor]:
-        flat, centring = position[: self.size], position[self.size :]
+    def _sites_at(self, position: Tensor, centring: Tensor, *uniforms: Tensor) -> dict[str, Tensor]:
         with torch.no_grad():
-            return self.space.complete(self.space.constrain(flat, self.weights(centring)).values, self._wanted)
+            values = self.space.constrain(position, self.weights(centring)).values
+            return self.space.complete(values, self._wanted, *uniforms)
 
     def sites(self, positions: Tensor) -> dict[str, np.ndarray]:
         """Every site in the model's own space, from positions shaped (chain, draw, size)."""
         flat = positions.reshape(-1, self.size)
         if not (self._wanted or self.space.discrete or len(self.hierarchical)) and self.space.is_fixed:
             return {name: each.numpy(force=True) for name, each in self.space.mapped(positions.double()).items()}
-        flat = torch.cat([flat, self.centring.flat.expand(len(flat), -1)], 1) if len(self.hierarchical) else flat
+        size = self.space.noise_size
+
+        def at(part: Tensor) -> Packed:
+            """The noise is an argument, so that the trace can be kept."""
+            uniforms = [torch.rand(len(part), size, dtype=torch.float64, device=part.device)] if size else []
+            return self._sites(part, self.centring, *uniforms)
+
         return {
             name: values.reshape(*positions.shape[:2], *values.shape[1:]).numpy(force=True)
-            for name, values in in_blocks(self._sites, flat).items()
+            for name, values in in_blocks(at, flat, size).items()
         }
 
     def recentred(self, at: Packed, weights: Tensor) -> Packed:

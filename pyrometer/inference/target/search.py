@@ -103,7 +103,11 @@ def _search(target: Target, thorough: bool, iterations: int) -> list[Mode]:
     # Centred, a hierarchical model's density grows without bound as its scale shrinks. Non-centred it does not.
     elements = target.hierarchical
     target.centre(torch.zeros(len(elements), dtype=torch.float64, device=target.space.device))
-    count = (max(128, 1024 // max(target.size, 4) // 8 * 8) if thorough else 16) if is_tiny(target) else min(target.abreast, 16)
+    count = (
+        (max(128, 1024 // max(target.size, 4) // 8 * 8) if thorough else 16)
+        if is_tiny(target)
+        else min(target.abreast, 16)
+    )
     ends = _climb(target, target.starts(count, from_priors=target.size <= DENSE_UP_TO).position, iterations)
     peaks, scales, centred = _peaks(_density(target), ends), ends.scale, ends.position
     if len(elements):

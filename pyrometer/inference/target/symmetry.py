@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import cache
 from itertools import combinations
 from typing import Any
 
@@ -10,6 +11,7 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
+from pyrometer.collector import uncollected
 from pyrometer.density.space import Space, WideSpace, placing
 from pyrometer.density.substitute import Substitute
 from pyrometer.density.supports import unwrapped
@@ -29,7 +31,7 @@ def find_symmetries(problem: Problem, draws: Sites) -> tuple[Symmetry, ...]:
     with placing(problem.device):
         space = WideSpace(problem.model, *problem.args, **problem.kwargs)
     mixes = space.discrete or any(_may_mix(site["fn"]) for site in space.prototype.observed.values())
-    if not mixes or not space.size or not space.latents.keys() <= draws.keys() or space.enumeration_fault():
+    if not mixes or not space.size or not space.latents.keys() <= draws.keys():
         return ()
     draws = {name: draws[name] for name in space.latents}
     swaps, found = _swapper(space, draws), []
@@ -39,7 +41,7 @@ def find_symmetries(problem: Problem, draws: Sites) -> tuple[Symmetry, ...]:
         for chosen in _largest((axes + (weights if size == 2 else []))[:_MOST_AXES], size, swaps):
             for members in _classes(chosen, size, swaps):
                 found.append(Symmetry(chosen, members, size, _key(draws, chosen, members), tuple(space.latents)))
-    return tuple(found)
+    return () if not found or space.enumeration_fault() else tuple(found)
 
 
 def _may_mix(fn: Any) -> bool:
@@ -58,8 +60,10 @@ def _is_weight(interval: Any) -> bool:
 def _swapper(space: Space, draws: Sites) -> Swap:
     """Whether two components can change places along some axes, at each of three draws."""
 
+    @uncollected()
     def density(values: Mapping[str, Tensor]) -> float:
-        with torch.no_grad(), suppress(RuntimeError, ValueError):  # a swap may leave the support
+        # A swap may leave the support, and the discrete sites may not be fit to sum out.
+        with torch.no_grad(), suppress(RuntimeError, ValueError, IndexError):
             return space.log_density(Substitute(space, torch.zeros(0, device=space.device), given=values)).item()
         return np.nan
 
@@ -70,16 +74,24 @@ def _swapper(space: Space, draws: Sites) -> Swap:
         }
         for chain, index in ((0, 0), (-1, -1), (0, next(iter(draws.values())).shape[1] // 2))
     ]
-    levels = [density(point) for point in points]
+    level_at = cache(lambda number: density(points[number]))
     rounding = 30 * max(torch.finfo(latent.dtype).eps for latent in space.latents.values())
 
     def swaps(axes: Sequence[Axis], first: int, second: int) -> bool:
+        if any(_is_ordered(space.latents[name].transform, dim, draws[name].ndim - 2) for name, dim in axes):
+            return False
         return all(
-            abs(density(_swapped(point, axes, first, second)) - level) <= _SAME + rounding * abs(level)
-            for point, level in zip(points, levels, strict=True)
+            abs(density(_swapped(point, axes, first, second)) - level_at(n)) <= _SAME + rounding * abs(level_at(n))
+            for n, point in enumerate(points)
         )
 
     return swaps
+
+
+def _is_ordered(transform: Any, dim: int | None, ndim: int) -> bool:
+    """Whether the site's values must increase along `dim`, so that none of them can change places."""
+    parts = getattr(getattr(transform, "base_transform", transform), "parts", [transform])
+    return dim == ndim - 1 and any(isinstance(part, dist.transforms.OrderedTransform) for part in parts)
 
 
 def _swapped(values: Mapping[str, Tensor], axes: Sequence[Axis], first: int, second: int) -> dict[str, Tensor]:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pyrometer.collector import uncollected
 from pyrometer.errors import InputError
 from pyrometer.inference.method import Context
 from pyrometer.inference.posterior import Posterior, Sites
@@ -31,7 +32,7 @@ class Checksum:
     totals: dict[str, float] = field(default_factory=dict)
 
     def totals_of(self, problem: Problem) -> dict[str, float]:
-        with self.context.isolated(), torch.no_grad():
+        with self.context.isolated(), torch.no_grad(), uncollected():
             found = pointwise(problem, self.values, self.params, self.context)[1]
         return {name: float(projected(each, 0)) for name, each in found.items()}
 

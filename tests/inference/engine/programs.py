@@ -6,7 +6,8 @@ from math import inf, nan
 import torch
 import torch.nn.functional as F
 
-from pyrometer.inference.engine.tracer import Interceptor, materialised
+from pyrometer.inference.engine.schemas import materialised
+from pyrometer.inference.engine.tracer import Interceptor
 
 EDGES = [0.0, -0.0, 1.0, -1.0, 2.0, 3.0, -3.0, 0.1, 0.5, -2.5, 49.0, -7.3, 1e-9, 37.0, -40.0, 709.6, -720.0, -744.0]
 EDGES += [1e-310, -1e-310, 1e-300, 1e80, -1e19, 1e300, -1e300, inf, -inf, nan]

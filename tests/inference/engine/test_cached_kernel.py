@@ -36,7 +36,7 @@ def test_a_fixed_function_is_traced_once_for_each_shape_and_edition(tmp_path, mo
     monkeypatch.setattr(ir_module, "lower", lambda *args: lowered.append(1) or lower(*args))
     counts = []
     for edition, size in [("a", 3), ("a", 3), ("a", 4), ("b", 3), ("", 3), ("", 3)]:
-        monkeypatch.setattr(cached_kernel, "_edition", lambda edition=edition: edition)
+        monkeypatch.setattr(cached_kernel, "edition", lambda edition=edition: edition)
         assert CachedKernel(jitter)(torch.zeros(8, size, dtype=torch.float64)).value.shape == (8, size)
         counts.append(len(lowered))
     assert counts == [1, 1, 2, 3, 4, 5]
@@ -44,14 +44,14 @@ def test_a_fixed_function_is_traced_once_for_each_shape_and_edition(tmp_path, mo
 
 def test_source_that_changed_after_it_was_imported_is_no_edition(monkeypatch):
     monkeypatch.setattr(cached_kernel, "_IMPORTED", 0)
-    assert not cached_kernel._edition.__wrapped__()
+    assert not cached_kernel.edition.__wrapped__()
 
 
 def test_source_that_cannot_be_read_is_no_edition(tmp_path, monkeypatch):
     monkeypatch.setattr(cached_kernel, "__file__", str(tmp_path / "engine" / "cached_kernel.py"))
-    assert not cached_kernel._edition.__wrapped__()
+    assert not cached_kernel.edition.__wrapped__()
     (tmp_path / ".#nuts.py").symlink_to("nowhere")
-    assert not cached_kernel._edition.__wrapped__()
+    assert not cached_kernel.edition.__wrapped__()
 
 
 @pytest.mark.parametrize("size", [5, DENSE_UP_TO + 1], ids=["dense", "low rank"])

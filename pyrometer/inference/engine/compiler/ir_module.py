@@ -57,9 +57,13 @@ class IRModule(NamedTuple):
         return cls(**fields)._replace(constants=torch.tensor(fields["constants"], device="cpu").view(torch.float64))
 
 
-def listed(graph: Graph, chains: int, few: bool = False) -> IRModule:
+def listed(graph: Graph, chains: int, few: bool = False, keep: Callable[[Graph], None] | None = None) -> IRModule:
+    """`keep` is given the graph with its loops rolled, from which the same module can be made again."""
     output = View.dense(Buffer(graph.output.numel), [graph.output.numel])
-    loops = fuse(_lowered(graph, output), {output.buffer})
+    graph, steps = _lowered(graph, output)
+    if keep:
+        keep(graph)
+    loops = fuse(steps, {output.buffer})
     work = sum(step.work for loop in loops for step in loop.steps)
     lanes = min(_LANES, 1 << (chains - 1).bit_length())
     # Where a register holds all eight chains, four take 0.8 of their time, which does not pay for a second thread;
@@ -91,12 +95,15 @@ def listed(graph: Graph, chains: int, few: bool = False) -> IRModule:
     return IRModule(str(module), stages, constants, inputs, output.numel, arena_size, lanes, work)
 
 
-def _lowered(graph: Graph, output: View) -> list[Statement | Kernel]:
+def _lowered(graph: Graph, output: View) -> tuple[Graph, list[Statement | Kernel]]:
     barred: set[Hashable] = set()
     while True:
         try:
-            return lower(folded(rolled(graph, barred)), output).steps
+            compact = rolled(graph, barred)
+            return compact, lower(folded(compact), output).steps
         except Unrollable as unfit:
+            if unfit.operations <= barred:
+                raise RuntimeError("one of its loops cannot be compiled") from None
             barred |= unfit.operations
 
 

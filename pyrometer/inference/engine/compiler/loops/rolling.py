@@ -49,8 +49,8 @@ class Stretch(NamedTuple):
 
 
 def rolled(graph: Graph, barred: Collection[Hashable] = ()) -> Graph:
-    """`graph` with its repeated stretches as `REPEAT` calls; or itself, if it has none."""
-    if len(graph.calls) < _FEWEST_CALLS:
+    """`graph` with its repeated stretches as `REPEAT` calls, unless it is short."""
+    if graph.is_rolled or len(graph.calls) < _FEWEST_CALLS:
         return graph
     simple = simplified(graph)
     wiring = Wiring(simple, barred)
@@ -62,7 +62,7 @@ def rolled(graph: Graph, barred: Collection[Hashable] = ()) -> Graph:
         calls += [repeat] if repeat else []
         done = cuts[-1] if repeat else cuts[0]
     calls += places.redirected(simple.calls[done:])
-    return replace(simple, calls=calls, output=places.found(simple.output))
+    return replace(simple, calls=calls, output=places.found(simple.output), is_rolled=True)
 
 
 class _Places:

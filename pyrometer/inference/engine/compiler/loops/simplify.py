@@ -2,7 +2,8 @@
 
 from collections.abc import Hashable
 from dataclasses import replace
-from typing import Any
+from itertools import compress
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,20 +14,41 @@ aten = torch.ops.aten
 _SMALL_INDEX = 64  # elements
 
 
+class Premises(NamedTuple):
+    """The only constants whose values rolling looks at.
+
+    indices: small ones that are merged if equal, as is the support that Pyro makes anew for each site.
+    targets: those that are partly written over, and which serve as padding if they are all zeros.
+    """
+
+    indices: list[Buffer]
+    targets: list[Buffer]
+
+    @classmethod
+    def of(cls, graph: Graph) -> "Premises":
+        indices = [each for each in graph.constants if each.size <= _SMALL_INDEX and not each.dtype.is_floating_point]
+        parts = [call.args[0] for call in graph.calls if call.op is WRITE and call.args[0].buffer.data is not None]
+        return cls(indices, [part.buffer for part in parts if part.numel < part.buffer.size])
+
+    def findings(self) -> tuple[list[int], list[bool]]:
+        """For each index, the first that equals it; and for each target, whether it is all zeros."""
+        first: dict[Hashable, int] = {}
+        indices, targets = ([each.data for each in buffers if each.data is not None] for buffers in self)
+        equal = [first.setdefault((data.dtype, *data.tolist()), number) for number, data in enumerate(indices)]
+        return equal, [not data.any() for data in targets]
+
+
 def simplified(graph: Graph) -> Graph:
     """`graph` with common subexpressions merged, whole copies dropped, and sums with a padded slice as updates."""
-    same = equal_indices(graph)
+    premises = Premises.of(graph)
+    equal, zeros = premises.findings()
+    same = {each: premises.indices[first] for each, first in zip(premises.indices, equal, strict=True)}
+    blank = set(compress(premises.targets, zeros))
     earlier: dict[Hashable, Call] = {}
     padded: dict[Buffer, Call] = {}
     calls = []
-
-    def moved(arg: Any) -> Any:
-        if type(arg) is View:
-            return View(same[arg[0]], *arg[1:]) if arg[0] in same else arg
-        return [moved(item) for item in arg] if type(arg) is list else arg
-
     for call in graph.calls:
-        args, out = [moved(arg) for arg in call.args], call.outputs[0]
+        args, out = _moved(call.args, same), call.outputs[0]
         if copied := _copied(call.op, args, out):
             same[out.buffer] = copied
             continue
@@ -37,10 +59,20 @@ def simplified(graph: Graph) -> Graph:
             continue
         if call.op is aten.add.Tensor and padded:
             call = _as_update(call, padded) or call
-        elif call.name in PLACINGS or (call.op is WRITE and is_blank(args[0].buffer)):
+        elif call.name in PLACINGS or (call.op is WRITE and args[0].buffer in blank):
             padded[out.buffer] = call
         calls.append(call)
-    return replace(graph, calls=calls, output=moved(graph.output)).pruned()
+    return replace(graph, calls=calls, output=_moved([graph.output], same)[0]).pruned()
+
+
+def _moved(args: list[Any], same: dict[Buffer, Buffer]) -> list[Any]:
+    moved = args.copy()
+    for position, arg in enumerate(args):
+        if type(arg) is View and arg[0] in same:
+            moved[position] = View(same[arg[0]], *arg[1:])
+        elif type(arg) is list:
+            moved[position] = _moved(arg, same)
+    return moved
 
 
 def frozen(arg: Any) -> Hashable:
@@ -48,21 +80,6 @@ def frozen(arg: Any) -> Hashable:
     if type(arg) is list:
         return tuple(map(frozen, arg))
     return arg.hex() if type(arg) is float else arg
-
-
-def is_index(buffer: Buffer) -> bool:
-    """Whether it is a constant that is known by its values, as is the support that Pyro makes anew for each site."""
-    return buffer.data is not None and buffer.size <= _SMALL_INDEX and not buffer.dtype.is_floating_point
-
-
-def is_blank(buffer: Buffer) -> bool:
-    return buffer.data is not None and not buffer.data.any()
-
-
-def equal_indices(graph: Graph) -> dict[Buffer, Buffer]:
-    first: dict[Hashable, Buffer] = {}
-    found = {buffer: buffer.data for buffer in graph.constants if is_index(buffer)}
-    return {b: first.setdefault((b.dtype, *data.tolist()), b) for b, data in found.items() if data is not None}
 
 
 def _copied(op: Any, args: list[Any], out: View) -> Buffer | None:
