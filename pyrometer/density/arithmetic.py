@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from pyrometer.density.tails import SOURCES, Tails
+from pyrometer.density.twins import Twins
 
 Widening = Literal["none", "mixed", "all"]
 _UNTOUCHED = {"get", "set", "size", "dim", "len", "numel", "requires_grad", "grad", "backward", "is_floating_point"}
@@ -32,6 +33,7 @@ class Arithmetic(TorchFunctionMode):
     def __init__(self, widening: Widening = "none", absorbing: bool = False, nudge: float = 0.0) -> None:
         super().__init__()
         self.widening, self.absorbing, self.tails = widening, absorbing, Tails(nudge)
+        self.twins = Twins()  # which is entered only where it would pay
 
     @contextmanager
     def densities(self) -> Iterator[None]:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from heapq import heappop, heappush
+from itertools import cycle
 from math import prod
 from typing import NamedTuple
 
@@ -22,7 +23,7 @@ class PlatedFactor(NamedTuple):
 
 
 class Siblings(NamedTuple):
-    """Factors of one shape, along the first dimension of `table`. Each has its own variables."""
+    """Factors of one shape, along the first dimension of `table`, or all alike. Each has its own variables."""
 
     table: Tensor
     scopes: list[str]
@@ -60,7 +61,7 @@ class Elimination:
             buckets[min(map(turns.__getitem__, factor.variables), default=-1)].append(self._collected(factor))
 
         for tables, scopes, plates in factors:
-            for table, scope in zip(tables.clamp(min=_NEVER).unbind(), scopes, strict=True):
+            for table, scope in zip(cycle(tables.clamp(min=_NEVER).unbind()), scopes):
                 put(PlatedFactor(table, scope, plates))
         for variable, holding in zip(order, buckets, strict=False):
             holding.sort(key=lambda each: len(each.variables))  # the small ones are added while they are small

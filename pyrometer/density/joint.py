@@ -100,6 +100,7 @@ class Joint:
         for family in families(sites):
             table = log_prob(family[0] if len(family) == 1 else stacked(family))
             if not self._add_factors(family, table):
+                table = table if len(family) == 1 else table.expand(len(family), *table.shape[1:])
                 terms.append(table.double().sum())
                 priors += [] if is_data(family[0]) else terms[-1:]
         self.rest, self.prior = (sum(each[1:], each[0]) if each else self._zero(terms) for each in (terms, priors))

@@ -13,7 +13,9 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
+from pyrometer.density.supports import tensors_of
 from pyrometer.density.tails import Tails
+from pyrometer.density.twins import Twins
 
 Site = dict[str, Any]
 FEWEST_SIBLINGS = 8
@@ -48,11 +50,26 @@ def families(sites: Iterable[Site]) -> list[list[Site]]:
             groups[_kind(site)].append(site)
         except _Unlike:
             groups[site["name"]].append(site)
-    return [each for group in groups.values() for each in ([group] if len(group) >= FEWEST_SIBLINGS else _apart(group))]
+    found: list[list[Site]] = []
+    for group in (each for alike in groups.values() for each in _equal_and_rest(alike)):
+        found += [group] if len(group) >= FEWEST_SIBLINGS else [[site] for site in group]
+    return found
 
 
-def _apart(group: list[Site]) -> list[list[Site]]:
-    return [[site] for site in group]
+def _equal_and_rest(group: list[Site]) -> list[list[Site]]:
+    """The enumerated sites that are equal, as a Markov chain's are but for its first steps; and then the others."""
+    if len(group) < FEWEST_SIBLINGS or "_enumerate_dim" not in group[0]["infer"]:
+        return [group]
+    twins, equal = group[0]["infer"]["arithmetic"].twins, defaultdict(list)
+    for site in group:
+        equal[tuple(id(twins.first(each)) for each in tensors_of(site["fn"]))].append(site)
+    rest = [site for each in equal.values() if len(each) < FEWEST_SIBLINGS for site in each]
+    return [*(each for each in equal.values() if len(each) >= FEWEST_SIBLINGS), rest]
+
+
+def _lists_its_support(site: Site) -> bool:
+    """Whether Pyro has marked an enumerated categorical's value, so as to transpose where it would gather."""
+    return vars(site["value"]).get("_pyro_categorical_support") == id(site["fn"])
 
 
 def _kind(site: Site) -> tuple[Any, ...]:
@@ -63,10 +80,11 @@ def _kind(site: Site) -> tuple[Any, ...]:
         raise _Unlike
     tails = infer["arithmetic"].tails
     plates = [frame for frame in site["cond_indep_stack"] if frame.vectorized]
-    role = site["is_observed"], site["value"].requires_grad, site["scale"], infer.get("moving_support")
+    role = site["is_observed"], site["value"].requires_grad, _lists_its_support(site), infer.get("moving_support")
     forms = _form(site["fn"], tails), _form(site["value"], tails), _form(site["mask"], tails)
     return (
         role,
+        site["scale"],
         forms,
         frozenset(infer.get("_dim_to_id", ())),
         *[(frame.name, frame.dim, frame.size) for frame in plates],
@@ -91,30 +109,38 @@ def _form(held: Any, tails: Tails, batch: tuple[int, ...] = ()) -> Hashable:
 
 
 def stacked(sites: Sequence[Site]) -> Site:
-    """One site for a family, with a new first dimension."""
+    """One site for a family, with a new first dimension. That has size 1 if the sites are all equal."""
     first = sites[0]
     fn, value, mask = first["fn"], first["value"], first["mask"]
     rank = max(len(fn.batch_shape), value.ndim - fn.event_dim, getattr(mask, "ndim", 0))
-    stacker = _Stacker(len(sites))
-    with first["infer"]["arithmetic"].densities():
-        merged = {
-            "fn": stacker.distribution([site["fn"] for site in sites], rank - len(fn.batch_shape)),
-            "value": stacker.tensor([site["value"] for site in sites], rank + fn.event_dim - value.ndim),
-        }
+    stacker = _Stacker(first["infer"]["arithmetic"].twins)
+
+    def merged(sites: Sequence[Site]) -> Site:
+        parts: Site = {"fn": stacker.distribution([site["fn"] for site in sites], rank - len(fn.batch_shape))}
+        if _lists_its_support(first):
+            parts["value"] = value.view_as(value)
+            vars(parts["value"])["_pyro_categorical_support"] = id(parts["fn"])
+        else:
+            parts["value"] = stacker.tensor([site["value"] for site in sites], rank + fn.event_dim - value.ndim)
         if isinstance(mask, Tensor):
-            merged["mask"] = stacker.tensor([site["mask"] for site in sites], rank - mask.ndim)
-    return first | merged
+            parts["mask"] = stacker.tensor([site["mask"] for site in sites], rank - mask.ndim)
+        return first | parts
+
+    with first["infer"]["arithmetic"].densities():
+        site = merged(sites)
+        return site if stacker.done else merged(sites[:1])
 
 
 class _Stacker:
     """`spare` is how many dimensions of size 1 come between the new one and the old."""
 
-    def __init__(self, count: int) -> None:
-        self.count = count
+    def __init__(self, twins: Twins) -> None:
+        self.twins = twins
         self.done: dict[tuple[int, ...], Tensor] = {}
 
     def tensor(self, parts: list[Tensor], spare: int) -> Tensor:
-        key, shape = tuple(map(id, parts)), (self.count, *[1] * spare, *parts[0].shape)
+        parts = list(map(self.twins.first, parts))
+        key, shape = tuple(map(id, parts)), (len(parts), *[1] * spare, *parts[0].shape)
         if len(set(key)) == 1:
             return parts[0].expand(shape)
         if key not in self.done:
@@ -129,5 +155,5 @@ class _Stacker:
             elif isinstance(held, Tensor):
                 missing = len(batch) + _UNBROADCAST[name] - held.ndim if name in _UNBROADCAST else 0
                 vars(merged)[name] = self.tensor([vars(fn)[name] for fn in fns], spare + missing)
-        merged._batch_shape = torch.Size([self.count, *[1] * spare, *batch])
+        merged._batch_shape = torch.Size([len(fns), *[1] * spare, *batch])
         return merged

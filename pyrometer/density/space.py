@@ -20,6 +20,7 @@ from pyrometer.density.coordinates import Coordinates
 from pyrometer.density.joint import Joint, Site, log_prob, noise_size, sample_sites
 from pyrometer.density.plates import handed, rows
 from pyrometer.density.prototype import Prototype, prototype
+from pyrometer.density.siblings import FEWEST_SIBLINGS
 from pyrometer.density.substitute import Substitute
 from pyrometer.density.supports import to_support
 from pyrometer.errors import InputError, Unsupported
@@ -48,6 +49,7 @@ class Space(Coordinates):
     widening: Widening = "none"
     absorbing = False  # whether 0 × ∞ is 0, in the density and in its gradient
     nudge = 0.0  # as `Tails` takes it
+    chained = False  # whether it has many discrete sites, whose steps are likely to repeat each other's work
 
     def __init__(self, model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
         self.model, self.args, self.kwargs = model, args, kwargs
@@ -58,6 +60,7 @@ class Space(Coordinates):
         self.faults: dict[bool, str | None] = {}
         with poutine.block(), rows() as self.plates:
             super().__init__(self._prototype_or_batch(double))
+        self.chained = len(self.discrete) >= FEWEST_SIBLINGS
         self.padded: set[str] = set()  # `_is_padding` runs the model, which reads this
         self.padded = {name for name, site in self.prototype.masked.items() if self._is_padding(site)}
         self.short = set(self.subsamples)  # the plates in which the same few rows always stand for more
@@ -107,7 +110,12 @@ class Space(Coordinates):
         return not torch.where(kept, 0, grad.nan_to_num(0)).any()
 
     def call(self) -> Any:
-        with Arithmetic(self.widening, self.absorbing, self.nudge) as arithmetic, Noted(arithmetic):
+        arithmetic = Arithmetic(self.widening, self.absorbing, self.nudge)
+        with (
+            arithmetic.twins if self.chained and torch.is_grad_enabled() else nullcontext(),
+            arithmetic,
+            Noted(arithmetic),
+        ):
             return self.run(self.model)
 
     def run(self, fn: Callable[..., Any]) -> Any:

@@ -128,6 +128,53 @@ def test_enumerated_siblings_have_the_same_density_stacked(rows, history, monkey
     assert stacked_and_apart(space, monkeypatch) >= STEPS // 2
 
 
+@pytest.mark.parametrize("change", [None, "the table", "a step's row", "the first row", "the support"])
+def test_steps_share_their_work_unless_it_is_changed_in_place(change, monkeypatch):
+    def model():
+        moves = sample("moves", dist.Normal(0.0, 1.0).expand([2, 2]).to_event(2)) * 1
+        state, means = torch.tensor(0), []
+        for t in pyro.markov(range(STEPS)):
+            if change == "the table" and t == 9:
+                moves[0, 1] += 1
+            state = sample(f"state_{t}", dist.Categorical(logits=moves[state] * 1))
+            index = state * 1
+            if change == "the support" and t == 9:
+                index.clamp_(min=1)
+            means.append(PAIR[index] * 1)
+            if change == "a step's row" and t == 9:
+                means[-1] += 1
+            if change == "the first row" and t == 9:
+                means[0] += 1
+            sample(f"y_{t}", dist.Normal(means[-1], 1.0), obs=Y[t])
+
+    stacked_and_apart(WideSpace(model), monkeypatch)
+
+
+def test_a_site_a_step_costs_about_what_the_forward_algorithm_does():
+    def parameters():
+        moves = sample("moves", dist.Dirichlet(torch.ones(4, 4)).to_event(1))
+        return moves, sample("means", dist.Normal(torch.zeros(4), 1.0).to_event(1))
+
+    def by_sites(y):
+        (moves, means), state = parameters(), 0
+        for t in pyro.markov(range(len(y))):
+            state = sample(f"state_{t}", dist.Categorical(moves[state]))
+            sample(f"y_{t}", dist.Normal(means[state], 1.0), obs=y[t])
+
+    def by_hand(y):
+        moves, means = parameters()
+        moves, emissions = moves.log(), dist.Normal(means, 1.0).log_prob(y[:, None])
+        alpha = moves[0] + emissions[0]
+        for emission in emissions[1:]:
+            alpha = (alpha[:, None] + moves).logsumexp(0) + emission
+        pyro.factor("y", alpha.logsumexp(0))
+
+    at = torch.randn(8, 16, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    sites, hand = (Target(WideSpace(model, Y.repeat(5)), Context()) for model in (by_sites, by_hand))
+    torch.testing.assert_close(sites(at).flat, hand(at).flat)
+    assert sites.evaluate.work < 1.3 * hand.evaluate.work
+
+
 def test_a_chain_is_drawn_from_its_joint_posterior():
     y = torch.tensor([0.2, 1.9, 0.7, 1.1], dtype=torch.float64)
     target = Target(WideSpace(hmm, y), Context())

@@ -1,5 +1,8 @@
 """Loops of many kinds. Each takes twelve numbers and a series, and gives tensors that depend on every step."""
 
+import random
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -134,5 +137,41 @@ def one_after_another(x: Tensor, y: Tensor) -> Tensor:
     return preallocated(x, garch(x, arma(x, y)).tanh()) + lags(x, y)[5:]
 
 
+def generated(seed: int) -> Callable[[Tensor, Tensor], Tensor]:
+    """A random step, on a history of vectors and a table that is written in place. Some lines depend on the data."""
+    choices = random.Random(seed)
+    lines = [[choices.randrange(n) for n in (12, 5, 5, 3, 5)] for _ in range(choices.randint(3, 9))]
+
+    def loop(x: Tensor, y: Tensor) -> Tensor:
+        past, table, sums = list((x[:, None] * x[:3]).unbind()), x.new_ones(len(y), 3), x * y[:, None]
+        for t, each in enumerate(y):
+            for kind, first, second, column, when in lines:
+                a, b, row = past[-1 - first], past[-1 - second], (t - first) % len(y)
+                if when == 0 and each > 0.3:
+                    continue
+                if kind == 0:
+                    table[row] = a
+                elif kind == 1:
+                    table[t, column] += b[column]
+                elif kind == 2:
+                    table[row, :2] = table[t, 1:].clone()
+                else:
+                    past.append(_LINES[kind - 3](a, b, table[row], sums[row, column : column + 3], x, t).tanh())
+        return torch.cat([torch.stack(past[:: 1 + seed % 3], seed % 2).flatten(), table.flatten(), sums[0]])
+
+    return loop
+
+
+_LINES = [
+    lambda a, b, row, data, x, t: a * b + data,
+    lambda a, b, row, data, x, t: row.clone() - a,
+    lambda a, b, row, data, x, t: x[3:].reshape(3, 3) @ a + t % 4,
+    lambda a, b, row, data, x, t: torch.stack([a[1], b.sum(), data[0]]),
+    lambda a, b, row, data, x, t: torch.where(a > data, b, x[t % 12]),
+    lambda a, b, row, data, x, t: torch.cat([a[:2], x[:1].exp()]) / (2 + b),
+    lambda a, b, row, data, x, t: a.cumsum(0) + row * 0.5,
+    lambda a, b, row, data, x, t: (a[:, None] + b).logsumexp(1) - 1,
+    lambda a, b, row, data, x, t: a.flip(0) * data.detach() + b[[2, 2, 0]],
+]
 LOOPS = [arma, garch, lags, windows, rnn, wide_rnn, missing, nested, preallocated, preallocated_rows, swaps]
 LOOPS += [plain_numbers, indexed, switching, forward_algorithm, factorised, one_after_another]

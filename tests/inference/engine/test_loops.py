@@ -1,5 +1,6 @@
 """A rolled loop gives what the unrolled one and torch give, and its code does not grow with its length."""
 
+import os
 from collections.abc import Callable
 
 import pytest
@@ -10,7 +11,7 @@ from pyrometer.inference.engine import Batched
 from pyrometer.inference.engine.compiler import Compiled, ir_module, listed
 from pyrometer.inference.engine.graph import Graph
 from pyrometer.inference.engine.tracer import trace
-from tests.inference.engine.recursions import LOOPS
+from tests.inference.engine.recursions import LOOPS, generated
 
 Loop = Callable[[Tensor, Tensor], Tensor]
 
@@ -49,6 +50,13 @@ def test_rolled_is_unrolled_is_torch(loop: Loop, chains: int, monkeypatch: pytes
         unrolled = listed(graph, chains)
         assert len(unrolled.text) > len(rolled.text)
         torch.testing.assert_close(Compiled(unrolled)([at], chains), wanted, rtol=1e-9, atol=1e-10)
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("PYROMETER_LOOPS", 20))))
+def test_a_random_loop_is_torchs(seed: int) -> None:
+    loop, at = generated(seed), points(2)
+    wanted = torch.stack([with_gradient(loop, series(40))(x) for x in at.T], 1)
+    torch.testing.assert_close(Compiled(listed(traced(loop, 40), 2))([at], 2), wanted, rtol=1e-8, atol=1e-9)
 
 
 @pytest.mark.parametrize("loop", LOOPS)

@@ -7,7 +7,11 @@ import torch
 from pyro import sample
 
 import pyrometer as pmr
+from pyrometer.density.space import WideSpace
 from pyrometer.inference.engine.compiler import pointwise
+from pyrometer.inference.method import Context
+from pyrometer.inference.target.audit import _telling
+from pyrometer.inference.target.density import Target
 
 REAL, POSITIVE = (dist.ImproperUniform(each, (), ()) for each in (dist.constraints.real, dist.constraints.positive))
 X = torch.linspace(-1, 1, 20)
@@ -64,6 +68,20 @@ def test_an_improper_posterior_ends_early_and_says_so(model):
     assert found.problems[0].code == "improper"
     assert "do not bound a" in found.problems[0]
     assert found.figures["gradients"] < 2e6
+
+
+@pytest.mark.parametrize(("steps", "points"), [(10, range(12, 26)), (1000, range(5, 10))])
+def test_plain_runs_are_fewer_where_each_is_dear(steps, points):
+    def model():
+        level = sum(sample(f"x_{n}", dist.Normal(0.0, 1.0)) for n in range(12))
+        for _ in range(steps):
+            level = (level.sin() * 0.5 + 1).cos().tanh() - level / 2
+        sample("y", dist.Normal(level, 1.0), obs=torch.tensor(0.0))
+
+    target = Target(WideSpace(model), Context())
+    target.starts(8)
+    positions = torch.randn(500, 12, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    assert len(_telling(target, positions, positions)) in points
 
 
 def test_flat_priors_that_the_data_bound_are_proper():
