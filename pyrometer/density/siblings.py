@@ -119,7 +119,7 @@ def stacked(sites: Sequence[Site]) -> Site:
         parts: Site = {"fn": stacker.distribution([site["fn"] for site in sites], rank - len(fn.batch_shape))}
         if _lists_its_support(first):
             parts["value"] = value.view_as(value)
-            vars(parts["value"])["_pyro_categorical_support"] = id(parts["fn"])
+            parts["value"]._pyro_categorical_support = id(parts["fn"])
         else:
             parts["value"] = stacker.tensor([site["value"] for site in sites], rank + fn.event_dim - value.ndim)
         if isinstance(mask, Tensor):

@@ -49,6 +49,7 @@ class Space(Coordinates):
     widening: Widening = "none"
     absorbing = False  # whether 0 × ∞ is 0, in the density and in its gradient
     nudge = 0.0  # as `Tails` takes it
+    as_written = False  # whether only its densities are computed so, which spares a long loop half of its time
     chained = False  # whether it has many discrete sites, whose steps are likely to repeat each other's work
 
     def __init__(self, model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
@@ -113,7 +114,7 @@ class Space(Coordinates):
         arithmetic = Arithmetic(self.widening, self.absorbing, self.nudge)
         with (
             arithmetic.twins if self.chained and torch.is_grad_enabled() else nullcontext(),
-            arithmetic,
+            nullcontext() if self.as_written else arithmetic,
             Noted(arithmetic),
         ):
             return self.run(self.model)

@@ -66,7 +66,7 @@ class Twins(TorchFunctionMode):
         for each, (first, version) in zip(results, firsts, strict=True):
             self._twins.setdefault(id(each), _Twin(each, first, (each._version, version)))
 
-    def _key(self, value: Any) -> Hashable:
+    def _key(self, value: Any) -> tuple[Any, ...]:
         kind = type(value)
         if kind in _PLAIN or kind is float:
             return kind, value.hex() if kind is float else value

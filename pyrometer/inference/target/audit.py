@@ -7,6 +7,7 @@ raises, a sampler turns back as at a wall, so that the posterior is cut off with
 from collections.abc import Iterator
 from copy import copy
 from dataclasses import replace
+from math import isclose
 from typing import Any, NamedTuple
 
 import pyro.distributions as dist
@@ -26,6 +27,7 @@ from pyrometer.inference.target.stalls import review_propriety
 _SAME = 0.01  # nats; a gap this small moves no mean by more than as many sds
 _FEWEST_POINTS, _MOST_POINTS, _MOST_EDGES = 4, 24, 6  # runs of plain Pyro
 _MOST_CALLS = 50_000  # to torch, in all the runs at points: a quarter of a second
+_MANY_CALLS = 200  # in one run, at which their cost is felt
 _STRIDE = 0.3  # of the gap between two draws, which is 1.4 sds
 _HALVINGS = 10  # to within a thousandth of a stride
 _NEGLIGIBLE = 3.0  # nats below the least likely draw
@@ -95,8 +97,11 @@ def _review_propriety(target: Target, sample: Tensor, _: Tensor) -> Diagnostics:
 
 def _review_points(target: Target, _: Tensor, points: Tensor) -> Diagnostics:
     """The engine must give plain Pyro's density at draws, and the model's parameters must be in range there."""
+    observed = target.space.prototype.observed.values()
+    is_quick = target.calls >= _MANY_CALLS and bool(observed) and not _bare(next(iter(observed)))
     for point, got in zip(points, target.probed(points).log_density.tolist(), strict=True):
-        plain = _plain(target, point)
+        quick = _as_written(target, point, got) if is_quick else None
+        plain, is_quick = quick or _plain(target, point), quick is not None
         if plain.error:
             return _raises(plain.error)
         _require_agreement(target, point, got, plain)
@@ -110,13 +115,30 @@ def _review_points(target: Target, _: Tensor, points: Tensor) -> Diagnostics:
     return Diagnostics()
 
 
+def _as_written(target: Target, point: Tensor, got: float) -> PlainRun | None:
+    """A run without `Arithmetic`, if that has made no difference: to nine digits, and to any probability."""
+    space = copy(target.space)
+    space.as_written = True
+    run = _plain(target, point, space)
+    return run if run.sites and isclose(got, run.log_density, rel_tol=1e-9) and not _near_one(run) else None
+
+
+def _bare(site: Site) -> list[Tensor]:
+    """The probabilities in its run whose complements may have been lost."""
+    return site["infer"]["arithmetic"].tails.bare
+
+
+def _near_one(plain: PlainRun) -> bool:
+    return bool(plain.sites) and any((each > 1 - 1e-13).any() for each in _bare(plain.sites[0]))
+
+
 def _imprecise(sentence: str) -> Diagnostics:
     return check(False, "precision", sentence)
 
 
 def _saturated(target: Target, point: Tensor, plain: PlainRun) -> str | None:
     """The site, if any, whose density hangs on the last digits of a probability near 1."""
-    if not (plain.sites and any((each > 1 - 1e-13).any() for each in plain.sites[0]["infer"]["arithmetic"].tails.bare)):
+    if not _near_one(plain):
         return None
     space = copy(target.space)
     space.nudge = torch.finfo(torch.float64).eps

@@ -9,8 +9,8 @@ from pyro import sample
 import pyrometer as pmr
 from pyrometer.density.space import WideSpace
 from pyrometer.inference.engine.compiler import pointwise
-from pyrometer.inference.method import Context
-from pyrometer.inference.target.audit import _telling
+from pyrometer.inference.method import Context, Refit
+from pyrometer.inference.target.audit import _telling, audit
 from pyrometer.inference.target.density import Target
 
 REAL, POSITIVE = (dist.ImproperUniform(each, (), ()) for each in (dist.constraints.real, dist.constraints.positive))
@@ -82,6 +82,22 @@ def test_plain_runs_are_fewer_where_each_is_dear(steps, points):
     target.starts(8)
     positions = torch.randn(500, 12, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
     assert len(_telling(target, positions, positions)) in points
+
+
+def test_a_loop_that_is_compiled_wrongly_where_the_posterior_lies_steps_down(monkeypatch):
+    def model():
+        level = sample("x", dist.Normal(0.0, 100.0))
+        for _ in range(150):
+            level = level.abs() * 1.001
+        sample("y", dist.Normal(level, 1.0), obs=torch.tensor(90.0))
+
+    monkeypatch.setitem(pointwise.POINTWISE, "abs", lambda x: abs(x) + (abs(x) > 70) * 1e-3)
+    target = Target(WideSpace(model), Context())
+    target.starts(8)
+    assert target.evaluate.tier == "compiled"
+    assert audit(target, torch.linspace(50, 51, 40, dtype=torch.float64)).ok
+    with pytest.raises(Refit):
+        audit(target, torch.linspace(77, 78, 40, dtype=torch.float64))
 
 
 def test_flat_priors_that_the_data_bound_are_proper():
