@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from pyrometer.inference.engine.compiler.code import Index
+from pyrometer.inference.engine.compiler.code import Code, Index
 from pyrometer.inference.engine.compiler.emit import Home, Memory, emit_loop, emit_unrolled
 from pyrometer.inference.engine.compiler.loops.rolling import Block, Stretch
 from pyrometer.inference.engine.compiler.loops.wiring import operation
@@ -124,18 +124,54 @@ def _emit(
     rows = table.of(table.buffer.data).numpy()
     homes = [memory.homes[view.buffer] for view in (*held, pool)]
     starts = np.array([(h.start + view.offset) * (h.pitch or 1) for h, view in zip(homes, (*held, pool), strict=True)])
+    for number, body in enumerate(bodies):
+        rows[body.block.steps, 0] = number
+        for column, (_buffer, sources, offsets) in enumerate(body.block.windows, 1):
+            rows[body.block.steps, column] = starts[sources] + offsets * (homes[sources[0]].pitch or 1)
+    lanes, carried = code.module.lanes, _carried(bodies[0].block, rows) if len(bodies) == 1 else []
+    registers = {buffer: Home(code.local(buffer.size), 0, lanes) for each in carried for buffer in each[:2]}
+    for window, _result, first in carried:
+        _copy(code, window.size, Home("%arena", first // lanes, lanes), registers[window])
     with code.loop(len(rows)) as step:
         for number, body in enumerate(bodies):
-            rows[body.block.steps, 0] = number
             with code.if_equal(memory.integer(table, step, 0), number) if len(bodies) > 1 else nullcontext():
                 own = dict(memory.homes) | _own_homes(memory, body, scratch)
-                for column, (buffer, sources, offsets) in enumerate(body.block.windows, 1):
-                    home = homes[sources[0]]
-                    rows[body.block.steps, column] = addresses = starts[sources] + offsets * (home.pitch or 1)
+                for column, (buffer, sources, _offsets) in enumerate(body.block.windows, 1):
+                    home, addresses = homes[sources[0]], rows[body.block.steps, column]
                     address: Index | int = memory.integer(table, step, column) if np.ptp(addresses) else addresses[0]
                     pointer = code.pure(f"getelementptr double, ptr {home.pointer}, i64 {address}")
                     own[buffer] = Home(pointer, 0, home.pitch)
-                _emit_body(Memory(code, own), body)
+                _emit_body(Memory(code, own | registers), body)
+                for window, result, _first in carried:
+                    _copy(code, result.size, registers[result], own[result])
+                    _copy(code, window.size, registers[result], registers[window])
+
+
+def _carried(block: Block, rows: np.ndarray) -> list[tuple[Buffer, Buffer, int]]:
+    """Each small window that holds a result of the step before, that result, and the window's first address.
+
+    A recursion waits on these, and would wait twice as long if they went through memory.
+    """
+    results = {window for _, window in block.results}
+    small = {
+        window.buffer: rows[:, column]
+        for column, window in enumerate(block.windows, 1)
+        if window.buffer.varying and window.buffer.size <= _IN_REGISTERS and not block.updates
+    }
+    return [
+        (window, result, int(small[window][0]))
+        for window in small
+        for result in small
+        if window not in results and result in results and window.size <= result.size
+        if np.array_equal(small[window][1:], small[result][:-1])
+    ]
+
+
+def _copy(code: Code, size: int, source: Home, target: Home) -> None:
+    old, new = Buffer(size), Buffer(size)
+    memory = Memory(code, {old: source, new: target})
+    for element in range(size):
+        memory.store(new.whole, memory.load(old.whole, element), element)
 
 
 def _own_homes(memory: Memory, body: _Body, scratch: View) -> dict[Buffer, Home]:
