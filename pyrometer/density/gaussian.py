@@ -28,7 +28,7 @@ class _Direct(torch.autograd.Function):
         return density.clone()
 
     @staticmethod
-    def backward(context: Any, given: Tensor) -> tuple[None, Tensor, None, Tensor]:  # type: ignore[override]
+    def backward(context: Any, given: Tensor) -> tuple[None, Tensor, None, Tensor]:
         factor, residual = context.saved_tensors
         whitened = torch.linalg.solve_triangular(factor, residual.reshape(-1, len(factor)).T, upper=False)
         alpha = torch.linalg.solve_triangular(factor.T, whitened, upper=True)

@@ -59,7 +59,7 @@ class Script:
         self.code.movable[pointer] = (len(self.code.lines) - 1, layout.size)
         return Staged(layout, self, pointer, varying=True)
 
-    def copy(self, target: str, source: Staged) -> None:
+    def copy(self, target: str, source: Any) -> None:
         size = self.number(8 * source.layout.size * self.lanes)
         self.code.do(f"call {_COPY.format(target, source.pointer, size, 'false')}")
 

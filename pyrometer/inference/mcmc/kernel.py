@@ -73,7 +73,7 @@ class KernelChains(Joinable):
     smooth = True  # whether the density's gradient tells of its shape, which it does not where that jumps
     widest = torch.inf  # the greatest sd that the metric leaves, where that bounds a useful move
     gives_up = True
-    recorded = ("position", "log_density", "acceptance")
+    recorded: tuple[str, ...] = ("position", "log_density", "acceptance")
     step_size: Tensor
     metric: Whitening
 
@@ -150,8 +150,8 @@ class KernelChains(Joinable):
             self._routines[self.form] = (Routine(partial(self._thinned, transition), self.lanes), transition.gives)
         like, (routine, gives) = self.step_size, self._routines[self.form]
         tuning = Packed.of(Tuning(like, torch.zeros_like(like)))
-        given = (scalar(thin, like), Packed.shared(Goal(*like.new_tensor([self.acceptance, gain]))))
-        given += self.settings(depth_cut)
+        goal = Packed.shared(Goal(*like.new_tensor([self.acceptance, gain])))
+        given = (scalar(thin, like), goal, *self.settings(depth_cut))
         while draws:
             most = min(budgets.BLOCK / (self.cost * self.length * thin), _BLOCK_VALUES / (gives.size * self.count))
             count = 1 if self.interleaved else min(draws, max(int(most), 1))
@@ -166,6 +166,9 @@ class KernelChains(Joinable):
     def next_draws(self, most: int, thin: int) -> Record:
         run = next(self.blocks(most, thin))
         return {name: run.field(name).clone() for name in self.recorded}
+
+    def step(self) -> Record:
+        return {name: values[:, 0] for name, values in self.next_draws(1, 1).items()}
 
     def sites(self, kept: Record) -> Sites:
         return self.target.sites(kept["position"])

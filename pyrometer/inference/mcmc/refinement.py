@@ -80,9 +80,9 @@ class Refined:
 
     def __init__(self, advance: Callable[..., Packed]) -> None:
         self.advance = advance
-        self.forwards, self.backwards, self.judged = map(CachedKernel, (forwards, backwards, judged))
-        self.divided, self.replaced = map(CachedKernel, (divided, replaced))
-        self.turned_round, self.checked = map(CachedKernel, (turned_round, checked))
+        self.forwards, self.backwards = CachedKernel(forwards), CachedKernel(backwards)
+        self.divided, self.judged, self.replaced = CachedKernel(divided), CachedKernel(judged), CachedKernel(replaced)
+        self.turned_round, self.checked = CachedKernel(turned_round), CachedKernel(checked)
 
     def __call__(self, start: Packed, glides: Packed, *given: Packed) -> Packed:
         forth, end = self._searched(self.forwards(start, glides), start, given)

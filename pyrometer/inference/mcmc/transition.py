@@ -17,8 +17,9 @@ class Transition:
 
     def __init__(self, target: Target, max_depth: int, refining: bool) -> None:
         self.target, self.max_depth = target, max_depth
-        self.begin, self.finish, self.merge, self.merge_within = map(CachedKernel, (begin, finish, merge, merge_within))
-        self.drift, self.glide, self.kick = map(CachedKernel, (drift, glide, kick))
+        self.begin, self.finish = CachedKernel(begin), CachedKernel(finish)
+        self.drift, self.glide, self.kick = CachedKernel(drift), CachedKernel(glide), CachedKernel(kick)
+        self.merge, self.merge_within = CachedKernel(merge), CachedKernel(merge_within)
         self.leaf = Refined(self._advance) if refining else self._advance
         move = blank_move(target)
         self.position = Layout.of(move.position)

@@ -62,8 +62,8 @@ class Adam:
             total += self.position
         self.average = total / steps
 
-    def judge(self, before: Tensor, steps: int, may_slow: bool, may_hasten: bool) -> None:
-        """Adjust the rates after a window of `steps` that began at `before`."""
+    def judge(self, before: Tensor, steps: int, may_slow: bool, may_hasten: bool, slight: float = 0) -> None:
+        """Adjust the rates after a window of `steps` that began at `before`. A `slight` gain counts as none."""
         recent = np.array(self.history[-steps:])
         recent = recent[np.isfinite(recent)]
         if len(recent) < max(2, steps / 2):  # it has stepped out of where the ELBO is finite
@@ -85,7 +85,7 @@ class Adam:
         # A slow climb hides in one window's noise, so a travelling parameter holds the rate, while that pays.
         pays = len(self.levels) < 12 or new - self.levels[-12][0] > max(2 * noise, _NEGLIGIBLE)
         travelling = bool((drift > 0.4).any()) and gain > -noise and pays and max(20 * gain, noise) > _NEGLIGIBLE
-        improving = travelling or gain > max(2 * noise, _NEGLIGIBLE)
+        improving = (travelling or gain > max(2 * noise, _NEGLIGIBLE)) and (gain > slight or not slight)
         self.converged = not improving and self.halvings >= _HALVINGS and self.fresh
         self.fresh = not improving
         if not improving:

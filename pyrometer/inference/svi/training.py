@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pyro
 import torch
+from pyro.params import user_param_name
 from torch import Tensor
 
 from pyrometer.data.archive import read_archive, write_archive
@@ -29,6 +30,8 @@ from pyrometer.inference.target.lbfgs import maximise
 _MOST_STEPS = 20_000
 _PATIENCE = 10  # windows without a better score from the monitor
 _POLISHED_UP_TO = 3000  # parameters
+_WEIGHT_UNIT = 0.1  # so that a network starts at a rate of 0.01
+_VAST, _SLIGHT = 5000, 0.001  # latents, past which no check can tell a gain of so many nats a latent
 
 
 def train(method: Settings, objective: Objective, searched: bool) -> tuple[Tensor, Diagnostics]:
@@ -60,6 +63,7 @@ def train(method: Settings, objective: Objective, searched: bool) -> tuple[Tenso
                 steps,
                 may_slow=len(ascent.history) > (0.6 * most if method.patient else guide.annealing),
                 may_hasten=method.rate is None,
+                slight=_SLIGHT * guide.space.size if isinstance(guide, PyroGuide) and guide.space.size > _VAST else 0,
             )
             # A run that must end at `most` still gets its small, quiet steps.
             while ascent.halvings < 4 and len(ascent.history) >= most * (0.6 + 0.1 * ascent.halvings):
@@ -128,8 +132,19 @@ def _begun(method: Settings, objective: Objective, searched: bool, ranks: Ranks)
         if is_pyros and not guide.is_point:
             noise = torch.cat([objective.each(vector, 0)[1:] for _ in range(8)], 1).std(1)
             unit = (1 / noise).nan_to_num(1).clamp(max=1)
+    elif is_pyros and method.rate is None:
+        unit = _network_units(objective)
     rate = method.rate or (0.04 if searched else 0.1)
     return Adam.starting_at(ranks.first(vector), rate, None if unit is None else ranks.first(unit))
+
+
+def _network_units(objective: Objective) -> Tensor:
+    """1 for each parameter, but less for a `pyro.module`'s weights, whose steps add up over a layer's inputs."""
+    weights = {leaf for name, (leaf, _) in objective.named.items() if user_param_name(name) != name}
+    units = {
+        name: torch.full_like(leaf, _WEIGHT_UNIT if leaf in weights else 1) for name, leaf in objective.leaves.items()
+    }
+    return objective.layout.pack(units)
 
 
 def _polished(objective: Objective) -> Tensor:

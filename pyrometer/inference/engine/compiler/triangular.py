@@ -46,12 +46,12 @@ class _Matrix:
         self.memory.store(self.view, value, *self.stack, *place)
 
 
-def _dots(left: _Matrix, rows: Span, right: _Matrix, others: Span, start: Position, stop: Position) -> Tile:
-    """Σₖ left[i, k] right[j, k], for each of `rows` and each of `others`."""
+def _less_dots(left: _Matrix, rows: Span, right: _Matrix, others: Span, start: Position, stop: Position) -> Tile:
+    """-Σₖ left[i, k] right[j, k], for i in `rows` and j in `others`. An empty sum is -0, which changes nothing."""
     code = left.memory.code
-    sums = {place: code.variable(0) for place in product(range(len(rows)), range(len(others)))}
+    sums = {place: code.variable(-0.0) for place in product(range(len(rows)), range(len(others)))}
     with code.loop(stop, start=start) as k:
-        lefts, rights = [left[i, k] for i in rows], [right[j, k] for j in others]
+        lefts, rights = [-left[i, k] for i in rows], [right[j, k] for j in others]
         for (i, j), total in sums.items():
             total.set(lefts[i].fma(rights[j], total.get()))
     return {place: total.get() for place, total in sums.items()}
@@ -81,9 +81,9 @@ def _emit_cholesky(memory: Memory, out: View, info: View, given: View) -> None:
         lower, x = _Matrix(memory, out, stack), _Matrix(memory, given, stack)
         order, failed = code.variable(0), code.variable(0)
         for columns, following in tiling.all():
-            known = _dots(lower, columns, lower, columns, 0, columns[0])
+            known = _less_dots(lower, columns, lower, columns, 0, columns[0])
             for a, i in enumerate(columns):
-                rests = [x[i, j] - known[a, b] for b, j in enumerate(columns[: a + 1])]
+                rests = [x[i, j] + known[a, b] for b, j in enumerate(columns[: a + 1])]
                 pivot = rests.pop()
                 for j, entry in zip(columns, _substituted(lower, columns[:a], rests), strict=False):
                     lower[i, j], pivot = entry, (-entry).fma(entry, pivot)
@@ -91,9 +91,9 @@ def _emit_cholesky(memory: Memory, out: View, info: View, given: View) -> None:
                 failed.set((failed.get() | (pivot > 0)).where(failed.get(), order.get()))
                 lower[i, i] = pivot.intrinsic("sqrt")
             for rows, _ in tiling.after(following):
-                known = _dots(lower, rows, lower, columns, 0, columns[0])
+                known = _less_dots(lower, rows, lower, columns, 0, columns[0])
                 for a, i in enumerate(rows):
-                    rests = [x[i, j] - known[a, b] for b, j in enumerate(columns)]
+                    rests = [x[i, j] + known[a, b] for b, j in enumerate(columns)]
                     for j, entry in zip(columns, _substituted(lower, columns, rests), strict=True):
                         lower[i, j] = entry
         memory.store(info, failed.get(), *stack)
@@ -123,15 +123,15 @@ def _emit_cholesky_inverse(memory: Memory, *views: View) -> None:
                 for j, entry in zip(rows, _substituted(lower, rows, axis), strict=True):
                     upper[i, j] = entry
             for columns, _ in tiling.after(following):
-                known = _dots(upper, rows, lower, columns, rows[0], columns[0])
+                known = _less_dots(upper, rows, lower, columns, rows[0], columns[0])
                 for a, i in enumerate(rows):
-                    rests = [-known[a, b] for b in range(len(columns))]
+                    rests = [known[a, b] for b in range(len(columns))]
                     for j, entry in zip(columns, _substituted(lower, columns, rests), strict=True):
                         upper[i, j] = entry
 
         def fill(rows: Span, columns: Span) -> None:
-            for (a, b), entry in _dots(upper, rows, upper, columns, columns[0], size).items():
-                out[rows[a], columns[b]] = out[columns[b], rows[a]] = entry
+            for (a, b), entry in _less_dots(upper, rows, upper, columns, columns[0], size).items():
+                out[rows[a], columns[b]] = out[columns[b], rows[a]] = -entry
 
         for rows, following in tiling.all():
             fill(rows, rows)
@@ -153,8 +153,8 @@ def _emit_solve(unit: bool, memory: Memory, out: View, a: View, b: View) -> None
         x, lower, given = (_Matrix(memory, view, stack) for view in (out.transposed(), a, b))
         for columns, _ in _Tiling(memory.code, b.shape[-1]).all():
             for rows, _ in _Tiling(memory.code, b.shape[-2]).all():
-                known = _dots(lower, rows, x, columns, 0, rows[0])
+                known = _less_dots(lower, rows, x, columns, 0, rows[0])
                 for c, column in enumerate(columns):
-                    rests = [given[i, column] - known[r, c] for r, i in enumerate(rows)]
+                    rests = [given[i, column] + known[r, c] for r, i in enumerate(rows)]
                     for i, entry in zip(rows, _substituted(lower, rows, rests, unit), strict=True):
                         x[column, i] = entry
