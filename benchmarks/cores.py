@@ -17,8 +17,9 @@ from benchmarks.markdown import markdown, write_into
 from benchmarks.race.cases import problem
 from pyrometer import threads
 from pyrometer.inference.engine import routine
+from pyrometer.inference.target.density import Target
 
-MODELS = ("irt", "volatility", "grouped")
+MODELS = ("radon", "irt", "german")
 GROUP, MOST_GROUPS = 8, 32
 
 
@@ -31,8 +32,8 @@ def projected(model: pmr.Problem, cores: int) -> tuple[float, float]:
         threads.share(work, jobs, count)
         saved.append((perf_counter() - began) * (1 - min(count, jobs) / groups))
 
-    with patch.object(routine, "share", share):
-        fit = pmr.fit(model, pmr.NUTS(chains=GROUP * groups))
+    with patch.object(routine, "share", share), patch.object(Target, "abreast", GROUP * groups):
+        fit = pmr.fit(model, "nuts")
     seconds, figures = fit.seconds - sum(saved), fit.diagnostics.figures
     return seconds, min(figures["ess_bulk"], figures["ess_tail"]) / seconds if fit.diagnostics.ok else float("nan")
 

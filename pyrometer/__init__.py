@@ -1,10 +1,11 @@
 """Fit any Pyro model by many methods, and see which approximation to trust."""
 
 import sys
+from contextlib import nullcontext
 from importlib import import_module
 from typing import Any
 
-from pyrometer.collector import uncollected
+from pyrometer.collector import lasting
 
 # Names resolve on first use, so that `pyrometer --help` does not wait for torch.
 _HOMES = {
@@ -42,8 +43,9 @@ def __getattr__(name: str) -> Any:
         return import_module("pyrometer.report.plot")
     if name not in _HOMES:
         raise AttributeError(f"module 'pyrometer' has no attribute {name!r}")
-    with uncollected():  # its passes over all that an import makes take a fifth of the time
-        return getattr(import_module(f"pyrometer.{_HOMES[name]}"), name)
+    home = f"pyrometer.{_HOMES[name]}"
+    with nullcontext() if home in sys.modules else lasting():
+        return getattr(import_module(home), name)
 
 
 def __dir__() -> list[str]:

@@ -15,3 +15,13 @@ def uncollected() -> Iterator[None]:
     finally:
         if was_on:
             gc.enable()
+
+
+@contextmanager
+def lasting() -> Iterator[None]:
+    """For an import. What it makes joins the oldest generation unexamined, which saves a third of its time."""
+    with uncollected():
+        yield
+        if not gc.get_freeze_count():  # or the thaw would undo the program's own freeze
+            gc.freeze()
+            gc.unfreeze()

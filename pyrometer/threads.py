@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
 from functools import cache
 from typing import TypeVar
 
@@ -23,11 +24,14 @@ def _pool(process: int, threads: int) -> ThreadPoolExecutor:
 def share(work: Callable[[int, Iterator[int]], None], jobs: int, threads: int) -> None:
     """Run `work(thread, left)` on this thread and others. `left` gives each job's number to one of them.
 
-    So a thread that wakes late holds up no other, and no result may depend on which thread takes which job.
+    So a thread that wakes late holds up no other, and no result may depend on which thread takes which job. Ctrl-C
+    can leave a job running, so `work` must itself hold all the memory that it writes to.
     """
     left, most = iter(range(jobs)), torch.get_num_threads()
-    others = [_pool(os.getpid(), most - 1).submit(work, n, left) for n in range(1, min(threads, jobs, most))]
+    others: list[Future[None]] = []
     try:
+        with suppress(RuntimeError):  # no pool takes work once the main thread has ended
+            others += (_pool(os.getpid(), most - 1).submit(work, n, left) for n in range(1, min(threads, jobs, most)))
         work(0, left)
     finally:
         for _ in left:  # after Ctrl-C, the others finish just the job in hand

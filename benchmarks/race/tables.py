@@ -96,7 +96,8 @@ def startup_table(results: Results) -> str:
     rows = [
         ["`import torch, pyro`", _text(bare)],
         ["Eight schools as a whole process", f"{_text(whole)}, or {whole / bare:.2f} times that"],
-        ["Setting up a loop of 5,000 steps", _text(loops[0].get("fault") or loops[0]["seconds"])],
+        ["A loop of 5,000 steps, until it samples", _text(loops[0].get("fault") or loops[0]["until_sampling"])],
+        ["The same, to the end of four draws and their checks", _text(loops[0]["seconds"])],
     ]
     return markdown(["", "seconds"], rows)
 

@@ -16,8 +16,8 @@ def _verdict(fit: pmr.Fit) -> Row:
     return {"codes": sorted(fit.diagnostics.codes), "tier": fit.tier}
 
 
-def nuts(clock: Clock, problem: pmr.Problem, cache: Path, seed: int, draws: int | None) -> Row:
-    os.environ["PYROMETER_CACHE"] = str(cache)
+def _noting_warm_up() -> list[float]:
+    """A list that gains the time at which each warm-up ends."""
     start, warmed = pmr.NUTS.start, []
 
     def noted(*args: Any, **kwargs: Any) -> Any:
@@ -26,6 +26,12 @@ def nuts(clock: Clock, problem: pmr.Problem, cache: Path, seed: int, draws: int 
         return chains
 
     pmr.NUTS.start = noted
+    return warmed
+
+
+def nuts(clock: Clock, problem: pmr.Problem, cache: Path, seed: int, draws: int | None) -> Row:
+    os.environ["PYROMETER_CACHE"] = str(cache)
+    warmed = _noting_warm_up()
     with clock():
         began = perf_counter()
         fit = pmr.fit(problem, pmr.NUTS(draws=draws) if draws else "nuts", seed=seed)
@@ -34,11 +40,13 @@ def nuts(clock: Clock, problem: pmr.Problem, cache: Path, seed: int, draws: int 
 
 
 def set_up(clock: Clock, problem: pmr.Problem, cache: Path) -> Row:
-    """A fit that stops after a few steps."""
+    """A fit that stops after a few steps, and the seconds until it had made its first."""
     os.environ["PYROMETER_CACHE"] = str(cache)
+    warmed = _noting_warm_up()
     with clock():
-        fit = pmr.fit(problem, pmr.NUTS(warmup=0, draws=4, max_depth=1))
-    return {"tier": fit.tier}
+        began = perf_counter()
+        fit = pmr.fit(problem, pmr.NUTS(warmup=4, draws=4, max_depth=1))
+    return {"tier": fit.tier, "until_sampling": warmed[0] - began}
 
 
 def vi(clock: Clock, problem: pmr.Problem, family: str, cache: Path) -> Row:

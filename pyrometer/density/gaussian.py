@@ -16,6 +16,8 @@ def with_direct_gradient(fn: Any, value: Tensor, density: Tensor) -> Tensor:
     covariance = vars(fn).get("covariance_matrix")
     if covariance is None or not covariance.requires_grad or covariance.dtype != density.dtype:
         return density
+    if covariance.is_cuda:  # a CUDA graph cannot hold the inverse
+        return density
     return _Direct.apply(density.detach(), covariance, fn.scale_tril, (value - fn.loc).to(density.dtype))
 
 

@@ -25,7 +25,7 @@ def review_divergences(diverging: np.ndarray, positions: np.ndarray | None = Non
         diverging.mean() <= _MOST_DIVERGENT and in_tails <= _MOST_DIVERGENT_KURTOSIS,
         "divergences",
         f"{count} of {diverging.size} trajectories diverged, so part of the posterior may be missed. "
-        "Tighten the priors on scales, reparameterise, or raise target_accept.",
+        "Tighten the priors on scales, or reparameterise.",
     )
 
 

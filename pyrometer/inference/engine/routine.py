@@ -73,15 +73,19 @@ class _Native:
         seeds = random.seeds(groups, lanes).numpy()
         threads = min(groups, torch.get_num_threads())
         self.frames += [history.new_empty(self.script.size) for _ in range(threads - len(self.frames))]
-        pointers = [_pointers(group, [history, *flats]) for group in range(groups)]
+        frames = self.frames
 
         def work(thread: int, left: Iterator[int]) -> None:
-            frame = self.frames[thread].data_ptr()
+            frame = frames[thread].data_ptr()
             for group in left:
                 ctypes.memmove(frame, seeds[group].ctypes.data, 8 * lanes)
-                self.main(frame, self.table.ctypes.data, *pointers[group])
+                self.main(frame, self.table.ctypes.data, *_pointers(group, [history, *flats]))
 
-        share(work, groups, threads)
+        try:
+            share(work, groups, threads)
+        except BaseException:
+            self.frames = []  # a thread may still be at work in one
+            raise
         ends = (flat.transpose(0, 1).flatten(1)[:, :chains].contiguous() for flat in flats[: len(state)])
         last = tuple(Packed(old.layout, flat) for old, flat in zip(state, ends, strict=True))
         return last, history.permute(0, 3, 1, 2).flatten(0, 1)[:chains]

@@ -124,7 +124,8 @@ class KernelChains(Joinable):
     def cost(self) -> float:
         """Of one step of every chain. Groups on threads of their own count as one."""
         work = self.step_work + (2 * self.metric.factor.numel() + 4 * self.metric.basis.numel()) / self.target.speed
-        return work * (max(self.count / torch.get_num_threads(), self.lanes) if self.native else self.count)
+        threads = torch.get_num_threads() if self.native else min(torch.get_num_threads(), 2 if self.lanes else 1)
+        return work * max(self.count / threads, self.lanes)
 
     @property
     def interleaved(self) -> bool:

@@ -98,7 +98,7 @@ class Metropolis(Sampler):
     def start(self, problem: Problem, context: Context) -> Chains:
         adapting = self.step is None and self.proposal is None
         target = Target(space_of(problem, context), context, recentre=adapting)
-        state = target.spread_chains(self.chains)
+        state = target.spread_chains(self.chains, threaded=self.proposal is None)
         chains = WalkChains(target, _Hastings(target, self.proposal) if self.proposal else Walk(target), state)
         chains.joins = JOINS * self.jumps
         if adapting:
@@ -162,7 +162,9 @@ class WalkChains(KernelChains):
         self.plan = Plan(
             draws=max(8000 // self.count, 100),
             max_draws=max(400_000 // self.count, 1000),
-            thin=max(self.iterations_a_step // (1 if self.lanes and is_tiny(target) else 4), 1),
+            thin=max(
+                self.iterations_a_step // (1 if self.lanes and is_tiny(target) and not self.interleaved else 4), 1
+            ),
         )
 
     def transition(self) -> Walk | _Hastings:

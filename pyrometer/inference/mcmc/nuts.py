@@ -53,7 +53,7 @@ class NUTS(Sampler):
     on separate modes, between which chains do not move, and on funnels that no centring straightens; R-hat and
     divergences then say so.
 
-    target_accept: left out, it starts at 0.8 and rises if trajectories diverge.
+    target_accept: left out, it starts at 0.8; if trajectories diverge it rises, and steps are refined.
     max_depth: a trajectory has at most 2^max_depth steps.
     reparameterize: centre or decentre each element of hierarchical sites, as its data suggests.
     jumps: if chains sit in separate modes, add moves between them, and so weigh the modes.
@@ -103,9 +103,11 @@ class NutsChains(KernelChains):
     ) -> None:
         super().__init__(target, state, target.evaluate.lanes)
         self.method, self.allowed, self.depth, self.length = method, budget, method.max_depth, 32
-        longest = max(64_000 // self.count, 1000 if self.count >= _MANY else 8000)
-        self.plan = Plan(draws=draws or max(4000 // self.count, 50), max_draws=longest)
-        if self.count >= _MANY and not self.count % _SUPERCHAINS:
+        # Chains that are many only because the threads are must pass the usual R-hat, which is the stricter.
+        nested = self.count >= _MANY and not self.count % _SUPERCHAINS and bool(method.chains or state.flat.is_cuda)
+        fewest, most = (50, 1000) if nested else (250, 8000)
+        self.plan = Plan(draws=draws or max(4000 // self.count, fewest), max_draws=max(64_000 // self.count, most))
+        if nested:
             self.superchains = _SUPERCHAINS
             self.state = target(state.position[:_SUPERCHAINS].repeat_interleave(self.count // _SUPERCHAINS, 0))
         self.acceptance, *self.cautious = [method.target_accept] if method.target_accept else _ACCEPTANCES

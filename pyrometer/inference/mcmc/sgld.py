@@ -89,7 +89,7 @@ class SGLD(Sampler):
             init, metric = Mover(space.device)((dict(self.init), self.metric))
             return _Preconditioned(self, Target(space, context), space.unconstrain(init), metric)
         target = Target(space, context, recentre=True)
-        state, metric = searched_start(target, len(target.spread_chains(self.chains).log_density))
+        state, metric = searched_start(target, len(target.spread_chains(self.chains, self.adjusted).log_density))
         if self.adjusted or metric.dense:
             chains = WalkChains(target, _Adjusted(target), state, (0.574, 4 + int(target.size ** (1 / 3))))
             Warmup(chains, metric).run(self.warmup)

@@ -112,14 +112,22 @@ class Objective:
         Rows of one plate are independent, so the mean over particles is as before, and a step costs that much less.
         """
         count, sizes, whole = self.numbers.flat.numel(), list(self.batches.sizes.values()), self.estimate
-        if whole.is_native and self.guide.strata == 1 and len(sizes) == 1 and sizes[0] % count == 0 < sizes[0] // 64:
+        divisible = len(sizes) == 1 and count > 1 and sizes[0] >= 8 * count and not sizes[0] % count
+        if divisible and whole.is_native and self.guide.strata == 1:
+            wanted, same = self._on_first_batch(), False
             self.estimate, self.shares = Batched(self._estimate, self.context.engine, few=True), count
-            with suppress(RuntimeError, ValueError, IndexError):  # the model may have its batch's size written in
-                self.each(self.initial, 0)
-            if not self.estimate.is_native or self.estimate.work > whole.work / 2:
+            with suppress(Exception):  # the model may have its batch's size written in, in a shape or a scale
+                same = bool((self._on_first_batch().mean() - wanted.mean()).abs() <= 6 * wanted.std())
+            if not same or not self.estimate.is_native or self.estimate.work > whole.work / 2:
                 self.estimate, self.shares = whole, 1
         if self.shares == 1 and count > 1:
             self.numbers = self._numbered(max(count, whole.lanes * min(torch.get_num_threads(), _MOST_THREADS)))
+
+    def _on_first_batch(self) -> Tensor:
+        """Each particle's ELBO at the start, on the same rows at every call."""
+        with torch.random.fork_rng([]):
+            self.batches.restart()
+            return self.each(self.initial, 0)[0]
 
     @property
     def work(self) -> int:

@@ -24,7 +24,8 @@ _LARGEST_DETERMINISTIC = 50_000  # elements; 4,000 draws of that many take 1.6 G
 _FIXED_PARAMS = "The model's pyro.params were held at their initial values. Only a guide learns them."
 _REACH = (1, 1, 4, 4, 1, 1, 12, 12)  # of each of eight starts, in mirrored pairs
 _NOISY_LOGS = (17.0, 32.0, 35.0)  # at which lgamma of exp(2x), or of exp(x), rounds by nats; from 37 on, it absorbs 1
-_LIGHT_WORK, _MOST_THREADS = 5000, 32  # 256 chains of 50 draws are more than any check needs
+_LIGHT_WORK, _HEAVY_WORK = 5000, 250_000  # worth two threads: of whole transitions, and of single gradients
+_MOST_THREADS, _MOST_POSITIONS = 32, 64_000  # the second leaves room to keep 4,000 draws a chain
 _LARGEST_LOG = 750.0  # whose exp overflows
 
 
@@ -260,20 +261,22 @@ class Target:
                 "dropout off; or use a guide, such as normal."
             )
 
-    def spread_chains(self, chains: int | None) -> Packed:
+    def spread_chains(self, chains: int | None, threaded: bool = True) -> Packed:
         """Starts for this many chains; or, given None, for as many as suit the device and the tier."""
         found = self.starts(chains or (256 if self.space.device.type == "cuda" else 8))
         if self.space.short:
             raise Unsupported(one_batch(self.space))
         if chains is None and self.evaluate.tier == "plain":
             return self(found.position[:4])
-        return self.starts(self.abreast) if chains is None and self.abreast > len(found.log_density) else found
+        return self.starts(self.abreast) if threaded and not chains and self.abreast > len(found.log_density) else found
 
     @property
     def abreast(self) -> int:
-        """How many chains it takes to give each thread a group; but light work is worth only two."""
-        threads = min(torch.get_num_threads(), 2 if self.work < _LIGHT_WORK else _MOST_THREADS)
-        return max(8, self.evaluate.lanes * threads)
+        """How many chains it takes to give each thread a group, as far as the work is worth it and memory allows."""
+        lanes = max(self.evaluate.lanes, 1)
+        worth = min(_MOST_THREADS, _MOST_POSITIONS // (lanes * self.size)) if self.work >= _LIGHT_WORK else 0
+        groups = max(worth, 2) if self.evaluate.is_native else 1 + (self.work >= _HEAVY_WORK)
+        return max(8, lanes * min(torch.get_num_threads(), groups))
 
     def _why_not_finite(self, position: Tensor) -> str:
         with rows():

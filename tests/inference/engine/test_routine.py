@@ -1,5 +1,7 @@
 """Steps in machine code: the same as their Python, on any number of threads, with sound random numbers."""
 
+import subprocess
+import sys
 import threading
 
 import numpy as np
@@ -10,6 +12,7 @@ import torch
 from scipy import stats
 
 import pyrometer as pmr
+from pyrometer.diagnostics.convergence import mixing
 from pyrometer.inference.engine import Batched, CachedKernel, Layout, Packed, Routine, routine
 from pyrometer.inference.engine.control import repeated, subroutine, unless, until
 from pyrometer.threads import share
@@ -133,3 +136,21 @@ def test_each_thread_gets_a_group_of_chains_and_a_seed_repeats(method, threads, 
     assert groups == {3}
     assert first.diagnostics.ok
     assert (first.draws["w"] == again.draws["w"]).all()
+
+
+def test_many_threads_do_not_bring_in_nested_r_hat(threads):
+    threads(8)
+    fit = pmr.fit(pmr.Problem(heavy), "nuts")
+    assert len(fit.draws["w"]) >= 32
+    assert "superchains" not in fit.diagnostics.figures
+    assert fit.diagnostics.figures["r_hat"] == pytest.approx(mixing(fit.draws).r_hat.max())
+
+
+def test_a_thread_can_share_work_after_the_main_one_has_ended():
+    program = """
+import threading, torch
+from pyrometer.threads import mapped
+torch.set_num_threads(2)
+threading.Thread(target=lambda: threading.main_thread().join() or print(mapped(abs, [-1, -2, -3]))).start()
+"""
+    assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "[1, 2, 3]\n"

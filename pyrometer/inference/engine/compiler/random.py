@@ -66,10 +66,10 @@ def drawn(normals: int, uniforms: int) -> tuple[Tensor, Tensor]:
     """So many of each, seeded from torch's generator. They do not depend on the number of threads."""
     draw, pairs, singles = _compiled()[0], -(-normals // (2 * _LANES)), -(-uniforms // _LANES)
     normal, uniform = (torch.empty(rows, _LANES, dtype=torch.float64) for rows in (2 * pairs, singles))
-    jobs = [(part.data_ptr(), len(part) // 2, 0) for part in normal.split(_PIECE)]
-    jobs += [(part.data_ptr(), 0, len(part)) for part in uniform.split(_PIECE)]
-    states = seeds(len(jobs), _LANES)
-    mapped(lambda number: draw(states.data_ptr() + 8 * _LANES * number, *jobs[number]), range(len(jobs)))
+    jobs = [(part, len(part) // 2, 0) for part in normal.split(_PIECE)]
+    jobs += [(part, 0, len(part)) for part in uniform.split(_PIECE)]
+    seeded = [(state, *job) for state, job in zip(seeds(len(jobs), _LANES), jobs, strict=True)]
+    mapped(lambda job: draw(job[0].data_ptr(), job[1].data_ptr(), *job[2:]), seeded)
     return normal.flatten()[:normals], uniform.flatten()[:uniforms]
 
 
