@@ -20,22 +20,24 @@ from pyrometer.inference.engine import routine
 from pyrometer.inference.target.density import Target
 
 MODELS = ("radon", "irt", "german")
-GROUP, MOST_GROUPS = 8, 32
+GROUP, MOST_GROUPS = 8, 16
 
 
-def projected(model: pmr.Problem, cores: int) -> tuple[float, float]:
-    """Seconds, and the least ESS a second."""
-    groups, saved = min(cores, MOST_GROUPS), []
+def projected(model: pmr.Problem, cores: int) -> str:
+    """Seconds, the least ESS a second, and any failed checks."""
+    groups, saved, real = min(cores, MOST_GROUPS), [], threads.share
 
     def share(work: Callable[[int, Iterator[int]], None], jobs: int, count: int) -> None:
         began = perf_counter()
-        threads.share(work, jobs, count)
-        saved.append((perf_counter() - began) * (1 - min(count, jobs) / groups))
+        real(work, jobs, count)
+        saved.append((perf_counter() - began) * (1 - min(count, jobs, torch.get_num_threads()) / min(jobs, cores)))
 
-    with patch.object(routine, "share", share), patch.object(Target, "abreast", GROUP * groups):
+    shared = [patch.object(module, "share", share) for module in (routine, threads)]
+    with shared[0], shared[1], patch.object(Target, "abreast", GROUP * groups):
         fit = pmr.fit(model, "nuts")
     seconds, figures = fit.seconds - sum(saved), fit.diagnostics.figures
-    return seconds, min(figures["ess_bulk"], figures["ess_tail"]) / seconds if fit.diagnostics.ok else float("nan")
+    rate = min(figures["ess_bulk"], figures["ess_tail"]) / seconds
+    return ", ".join([f"{seconds:.2g} s", f"{rate:,.0f}", *(f"`{code}`" for code in sorted(fit.diagnostics.codes))])
 
 
 def main() -> None:
@@ -47,9 +49,8 @@ def main() -> None:
         model = problem(line[0])
         for cores in counts:
             torch.set_num_threads(min(cores, own))
-            pmr.fit(model, pmr.NUTS(draws=4))  # fills the caches
-            seconds, rate = projected(model, cores)
-            line.append(f"{seconds:.2g} s, {rate:,.0f}")
+            pmr.fit(model, "nuts")  # fills the caches
+            line.append(projected(model, cores))
     print(table := markdown(["", *(f"{each}{', projected' * (each > own)}" for each in counts)], lines))
     if settings.write:
         write_into(Path(__file__).parents[1] / "docs" / "scale.md", {"cores": table})

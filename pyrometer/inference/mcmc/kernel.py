@@ -110,6 +110,9 @@ class KernelChains(Joinable):
         """Whether it has spent this share of its budget."""
         return self.gradients * self.cost > share * self.budget
 
+    def has_spare(self) -> bool:
+        return self.native and not self.exhausted(0.15)
+
     @property
     def budget(self) -> float:
         return budgets.SAMPLING / 2

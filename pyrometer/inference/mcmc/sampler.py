@@ -21,6 +21,7 @@ Record = dict[str, Tensor]
 _GLANCED, _CHECKED = 6, 100  # scalars
 FEWEST_EFFECTIVE = 400  # what a run of a fixed length must reach (Vehtari et al. 2021)
 _LONGEST_FOR_SPREAD = 12  # times the first draws
+_NEARLY, _OVERTIME = 1.03, 4  # a cheap run that ends with an R-hat under the first may be so many times as long
 _APART = 1.1  # an R-hat above this may mean separate modes
 CAUSES = {"improper", "discontinuous", "step_collapsed", "model_raises", "density_undefined", "precision"}
 _SWITCHING = (
@@ -79,6 +80,10 @@ class Chains(Protocol):
         """Whether the work done so far rules out a longer run, whatever the number of draws."""
         return False
 
+    def has_spare(self) -> bool:
+        """Whether so little of its budget is spent that a run may go past its usual length."""
+        return False
+
 
 @dataclass(frozen=True, kw_only=True)
 class Sampler(ABC):
@@ -118,6 +123,7 @@ class Sampler(ABC):
         ess = self.ess if self.ess is not None else FEWEST_EFFECTIVE if self.draws else 1000
         most = self.draws or self.max_draws or chains.plan.max_draws
         goal = self.draws or min(chains.plan.draws, most)
+        overtime = not (self.draws or self.max_draws)
         records: list[Record] = []
         while True:
             finished = self._extend(chains, records, goal, context)
@@ -135,10 +141,14 @@ class Sampler(ABC):
             if "r_hat" in mixed.codes and not last and mixed.figures["r_hat"] > _APART and chains.join(kept):
                 records.clear()
                 continue
+            nearly = mixed.codes <= {"r_hat", "ess"} and mixed.figures.get("r_hat", np.inf) < _NEARLY
+            if finished and goal >= most and overtime and not mixed.ok and nearly and chains.has_spare():
+                most, overtime, last = _OVERTIME * most, False, False
             if mixed.ok or last or (chains.gives_up and _out_of_reach(mixed, ess, most / goal)):
                 break
             if "spread_unsettled" in mixed.codes:  # an infinite variance never settles
                 most = min(most, max(goal + 1, _LONGEST_FOR_SPREAD * chains.plan.draws))
+            most = min(most, int(budgets.SAMPLER_VALUES / size))
             goal = min(most, int(goal * self._growth(mixed, ess)) + 1)
         stopped = check(finished, "interrupted", f"Interrupted after {_length(records)} draws a chain, which are kept.")
         mixed = review_mixing(table, max(ess, FEWEST_EFFECTIVE), min(self.r_hat, r_hat))

@@ -25,7 +25,8 @@ _FIXED_PARAMS = "The model's pyro.params were held at their initial values. Only
 _REACH = (1, 1, 4, 4, 1, 1, 12, 12)  # of each of eight starts, in mirrored pairs
 _NOISY_LOGS = (17.0, 32.0, 35.0)  # at which lgamma of exp(2x), or of exp(x), rounds by nats; from 37 on, it absorbs 1
 _LIGHT_WORK, _HEAVY_WORK = 5000, 250_000  # worth two threads: of whole transitions, and of single gradients
-_MOST_THREADS, _MOST_POSITIONS = 32, 64_000  # the second leaves room to keep 4,000 draws a chain
+_MOST_THREADS = 16  # more chains make a fit no shorter, and the worst one's E-BFMI likelier to fail by chance
+_MOST_POSITIONS = 64_000  # which leaves room to keep 4,000 draws a chain
 _LARGEST_LOG = 750.0  # whose exp overflows
 
 
