@@ -196,8 +196,8 @@ class NutsChains(KernelChains):
 
     def retuned(self, kept: Record) -> bool:
         diverging, positions = kept["diverged"].numpy(force=True), kept["position"].numpy(force=True)
-        # Where a tail has already needed a shorter step, the few divergences that are left still cut it off.
-        stubborn = self.acceptance != _ACCEPTANCES[0] and diverging.sum() > 1 and not self.exhausted(0.02)
+        # Divergences too few to fail the check can still cut a tail off, so a cheap run refines its steps for any two.
+        stubborn = diverging.sum() > 1 and not self.exhausted(0.02)
         if not self.cautious or self.exhausted(0.3) or (review_divergences(diverging, positions).ok and not stubborn):
             return False
         self.stall = audit(self.target, kept["position"])  # a shorter step is no cure for where the model fails

@@ -10,6 +10,7 @@ import torch
 from scipy import stats
 
 import pyrometer as pmr
+from benchmarks.generated import generated
 from pyrometer.guides.whitening import Whitening
 from pyrometer.inference.mcmc import nuts
 from pyrometer.inference.mcmc.kernel import Run
@@ -111,3 +112,10 @@ def test_a_long_series_does_not_start_where_its_noise_is_nothing():
         target.starts(8)
         noise = target.sites(find_modes(target)[0].loc[None, None])["noise"]
     assert noise.item() == pytest.approx(0.6, rel=0.25)
+
+
+def test_a_few_divergences_do_not_cut_a_heavy_tail_off():
+    case = generated(8027)
+    draws = pmr.fit(pmr.Problem(case.model, *case.arguments), pmr.NUTS(chains=8), seed=8027).draws
+    assert np.quantile(draws["spread"], 0.84) == pytest.approx(case.truth["spread"][0].quantiles[2], rel=0.2)
+    assert draws["spread"].max() > 1000
