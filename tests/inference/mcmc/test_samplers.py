@@ -52,7 +52,7 @@ def test_seeds_repeat_and_chains_differ(name):
 @pytest.mark.parametrize("precision", [1, 30])
 def test_hierarchies_are_centred_as_their_data_asks(precision):
     known = zoo.centred_schools(precision)
-    fit = pmr.fit(known.problem, "nuts")
+    fit = pmr.fit(known.problem, pmr.NUTS(target_accept=0.8))  # so that refined steps cannot stand in for centring
     known.assert_matched_by(fit)
     assert set(fit.draws) == {"mu", "tau", "theta"}
     assert fit.diagnostics.traces["diverging"].mean() < 0.005
